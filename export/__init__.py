@@ -1,0 +1,1 @@
+"""Checkpoint to standard ONNX graph, without torch."""

@@ -1,0 +1,1 @@
+"""Standard ONNX graph to fused operators."""

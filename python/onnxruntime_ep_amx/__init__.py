@@ -1,0 +1,1 @@
+"""Small language models on CPU matrix units, inside ONNX Runtime."""
