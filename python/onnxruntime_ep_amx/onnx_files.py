@@ -1,0 +1,82 @@
+"""ONNX models on disk, with their weights in external data."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from onnxruntime_ep_amx.folder import MODEL_FILE, WEIGHTS_FILE, StrPath
+from onnxruntime_ep_amx.messages import AmxError
+
+PAGE_BYTES = 4096
+# Shape inference reads shapes and axes only from inside the model file.
+INLINE_BELOW_BYTES = 1024
+
+
+def save_model(model: ir.Model, folder: Path) -> Path:
+    """Write `model.onnx` and its page-aligned weights, computing one lazy tensor at a time."""
+    needed = sum(tensor.nbytes for tensor in _tensors(model) if tensor is not None)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise AmxError(
+            f"No space left on the disk: the model needs {needed / 1e6:,.1f} MB, "
+            f"and {free / 1e6:,.1f} MB are free"
+        )
+    ir.save(
+        model,
+        folder / MODEL_FILE,
+        external_data=WEIGHTS_FILE,
+        size_threshold_bytes=INLINE_BELOW_BYTES,
+        alignment=PAGE_BYTES,
+        align_threshold=0,
+    )
+    return folder / MODEL_FILE
+
+
+def load_model(path: StrPath) -> ir.Model:
+    """Read a model and leave its weights on disk, where they must be whole and in its folder."""
+    path = Path(path).absolute()
+    try:
+        model = ir.load(path, format="protobuf")
+    except OSError as error:
+        raise AmxError(f"Cannot read {path}: {error.strerror}") from error
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise AmxError(f"{path} is not an ONNX model") from error
+    if not model.graph.outputs:
+        raise AmxError(f"{path} is not an ONNX model")
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _check_external(tensor, path)
+            # onnx-ir refuses a link that leaves `base_dir`, as those of the hub cache do.
+            file = Path(tensor.path).resolve()
+            tensor.base_dir, tensor._location = file.parent, file.name
+    return model
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol | None]:
+    for graph in model.graphs():
+        yield from (value.const_value for value in graph.initializers.values())
+    for owner in (model.graph, *model.functions.values()):
+        for node in owner.all_nodes():
+            for attribute in node.attributes.values():
+                if attribute.is_ref():
+                    continue
+                if attribute.type == ir.AttributeType.TENSOR:
+                    yield attribute.as_tensor()
+                elif attribute.type == ir.AttributeType.TENSORS:
+                    yield from attribute.as_tensors()
+
+
+def _check_external(tensor: ir.ExternalTensor, model_path: Path) -> None:
+    location = Path(tensor.location)
+    file = (model_path.parent / location).resolve()
+    # As in ONNX Runtime, a model that is a link may have its weights beside the link's target.
+    homes = (model_path.parent.resolve(), model_path.resolve().parent)
+    if location.is_absolute() or ".." in location.parts or not any(map(file.is_relative_to, homes)):
+        raise AmxError(f"{model_path} names weights outside its folder: {location}")
+    if not file.is_file():
+        raise AmxError(f"The weights of {model_path} are missing: {location}")
+    if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise AmxError(f"The weights of {model_path} are cut short: {location}")

@@ -1,0 +1,158 @@
+"""Small seeded checkpoints, saved by transformers itself, with a tokenizer that is made here."""
+
+import functools
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+END_OF_TEXT = "<|endoftext|>"
+SPECIAL_TOKENS = [END_OF_TEXT, "<|im_start|>", "<|im_end|>"]  # Ids 0, 1 and 2.
+VOCAB_SIZE = 419
+
+# Each of these words is one token, with or without a space before it.
+WORDS = "yes no positive negative neutral good bad the movie was Review Sentiment Query Document"
+
+# No size is a multiple of a tile, and head_dim is not hidden_size / num_attention_heads.
+AWKWARD = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 108,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+MODEL_CLASSES = {
+    "score": transformers.AutoModelForSequenceClassification,
+    "causal": transformers.AutoModelForCausalLM,
+    "none": transformers.AutoModel,
+}
+
+OUTLIER = 512.0
+
+
+def make_checkpoint(
+    folder,
+    family="qwen3",
+    head="score",
+    *,
+    dtype=torch.bfloat16,
+    sharded=False,
+    outliers=False,
+    closing_token=False,
+    seed=0,
+    **config,
+):
+    """Save a model and its tokenizer in `folder`, and return that.
+
+    `family` is qwen3, qwen2 or llama, and `head` a key of MODEL_CLASSES. `config` overrides
+    AWKWARD. A score head has three labels unless `num_labels` or `id2label` is given.
+    """
+    model = make_model(family, head, seed=seed, **config)
+    if outliers:
+        plant_outliers(model.base_model)
+    model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if sharded else "50GB")
+    make_tokenizer(closing_token).save_pretrained(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def make_model(family="qwen3", head="score", *, seed=0, **config):
+    if head == "score" and not {"num_labels", "id2label"} & config.keys():
+        config["id2label"] = {0: "negative", 1: "neutral", 2: "positive"}
+    config = transformers.AutoConfig.for_model(family, **AWKWARD | config)
+    model = MODEL_CLASSES[head].from_config(config).eval()
+    # The usual initialisation leaves gains at one, biases at zero and attention nearly uniform,
+    # which would hide a mistake in any of them.
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.copy_(1 + 0.3 * noise)
+        elif name.endswith("bias") or "embed_tokens" in name:
+            parameter.copy_(0.5 * noise)
+        else:
+            parameter.copy_(noise / parameter.shape[1] ** 0.5)
+    return model
+
+
+@torch.no_grad()
+def plant_outliers(decoder):
+    """Make some channels of every product's input 512 times larger, and what they meet as small.
+
+    The factor is a power of two, so the model computes exactly what it did before.
+    """
+    config = decoder.config
+    for layer in decoder.layers:
+        attention, mlp, size = layer.self_attn, layer.mlp, layer.self_attn.head_dim
+
+        layer.input_layernorm.weight[[1, 7, -1]] *= OUTLIER
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+            projection.weight[:, [1, 7, -1]] /= OUTLIER
+
+        # One rotary pair is large in the queries, and another in the keys.
+        for channel, factor in ((0, OUTLIER), (2, 1 / OUTLIER)):
+            pair = [channel, channel + size // 2]
+            if hasattr(attention, "q_norm"):
+                attention.q_norm.weight[pair] *= factor
+                attention.k_norm.weight[pair] /= factor
+            else:
+                _scale_head_channels(attention.q_proj, size, pair, factor)
+                _scale_head_channels(attention.k_proj, size, pair, 1 / factor)
+
+        _scale_head_channels(attention.v_proj, size, [3], OUTLIER)
+        attention.o_proj.weight.view(config.hidden_size, -1, size)[:, :, 3] /= OUTLIER
+
+        layer.post_attention_layernorm.weight[[0, 5, -2]] *= OUTLIER
+        for projection in (mlp.gate_proj, mlp.up_proj):
+            projection.weight[:, [0, 5, -2]] /= OUTLIER
+
+        mlp.up_proj.weight[[2, 11, -1]] *= OUTLIER
+        mlp.down_proj.weight[:, [2, 11, -1]] /= OUTLIER
+
+
+def _scale_head_channels(projection, head_dim, channels, factor):
+    projection.weight.view(-1, head_dim, projection.in_features)[:, channels] *= factor
+    if projection.bias is not None:
+        projection.bias.view(-1, head_dim)[:, channels] *= factor
+
+
+def make_tokenizer(closing_token=False):
+    """A byte-level BPE like Qwen's. With `closing_token` it appends END_OF_TEXT to every text."""
+    tokenizer = Tokenizer.from_str(_trained_tokenizer())
+    if closing_token:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=f"$A {END_OF_TEXT}",
+            pair=f"$A $B {END_OF_TEXT}",
+            special_tokens=[(END_OF_TEXT, 0)],
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<|im_end|>",
+        pad_token=END_OF_TEXT,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+@functools.cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([f"{word} {word}" for word in WORDS.split()], trainer)
+    return tokenizer.to_str()

@@ -1,0 +1,58 @@
+"""What transformers computes, and inputs to compare it on."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from tests.support.checkpoints import MODEL_CLASSES, SPECIAL_TOKENS, VOCAB_SIZE
+
+
+def random_rows(lengths, seed=0, vocab_size=VOCAB_SIZE):
+    """Lists of ordinary token ids."""
+    generator = np.random.default_rng(seed)
+    return [generator.integers(len(SPECIAL_TOKENS), vocab_size, n).tolist() for n in lengths]
+
+
+def padded(rows, side="right", pad_id=0, length=None):
+    """The inputs of a session for lists of ids."""
+    length = length or max(map(len, rows))
+    ids = np.full((len(rows), length), pad_id, np.int64)
+    mask = np.zeros_like(ids)
+    for index, row in enumerate(rows):
+        place = slice(0, len(row)) if side == "right" else slice(length - len(row), length)
+        ids[index, place], mask[index, place] = row, 1
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def load_reference(checkpoint, dtype=torch.float32):
+    """The checkpoint in transformers, as the class that it declares."""
+    (architecture,) = json.loads(Path(checkpoint, "config.json").read_text())["architectures"]
+    heads = {"SequenceClassification": "score", "CausalLM": "causal", "": "none"}
+    model_class = MODEL_CLASSES[heads[architecture.partition("For")[2]]]
+    transformers.logging.disable_progress_bar()
+    return model_class.from_pretrained(checkpoint, dtype=dtype).eval()
+
+
+@torch.no_grad()
+def reference_logits(model, rows, label_ids=None):
+    """Logits of each row alone. A causal model gives those of `label_ids` at the last token."""
+    logits = [model(input_ids=torch.tensor([row]), use_cache=False).logits[0] for row in rows]
+    if label_ids is not None:
+        logits = [tokens[-1, label_ids] for tokens in logits]
+    return torch.stack(logits).float().numpy()
+
+
+@torch.no_grad()
+def reference_embeddings(model, rows):
+    """The last token's final hidden state of each row alone, at unit length."""
+    states = [model.base_model(torch.tensor([row])).last_hidden_state[0, -1] for row in rows]
+    return torch.nn.functional.normalize(torch.stack(states).float()).numpy()
+
+
+def relative_error(actual, expected):
+    """The L2 distance of two whole outputs, over the length of the expected one."""
+    assert actual.shape == expected.shape
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
