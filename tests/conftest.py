@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 
 def pytest_generate_tests(metafunc):

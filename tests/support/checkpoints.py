@@ -1,8 +1,10 @@
 """Small seeded checkpoints, saved by transformers itself, with a tokenizer that is made here."""
 
 import functools
+import json
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -156,3 +158,18 @@ def _trained_tokenizer():
     )
     tokenizer.train_from_iterator([f"{word} {word}" for word in WORDS.split()], trainer)
     return tokenizer.to_str()
+
+
+def edit_config(folder, file="config.json", **changes):
+    """Set keys of a saved config. The value `...` removes one."""
+    path = Path(folder, file)
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def edit_tensors(folder, edit, file="model.safetensors"):
+    """Let `edit` change the dict of a saved model's tensors."""
+    path = Path(folder, file)
+    tensors = safetensors.torch.load(path.read_bytes())
+    edit(tensors)
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})

@@ -1,0 +1,47 @@
+"""Where a checkpoint's files are: in a folder, or on the hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+
+from onnxruntime_ep_amx.folder import CONFIG_FILE, TOKENIZER_FILES, StrPath
+from onnxruntime_ep_amx.messages import AmxError
+
+# Enough to refuse a model before its weights are downloaded.
+_DESCRIPTIONS = [CONFIG_FILE, "adapter_config.json", "modules.json", "[0-9]_*/config.json"]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # The hub name, or the folder's absolute path.
+    folder: Path
+    commit: str | None = None  # On the hub.
+
+    def download(self, *patterns: str) -> None:
+        if self.commit is not None:
+            _snapshot(self.name, self.commit, list(patterns))
+
+
+def locate(model: StrPath, revision: str | None = None) -> Source:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise AmxError(f"a revision applies to a model on the hub, and {model} is a folder")
+        return Source(str(path.absolute()), path.absolute())
+    if path.exists():
+        raise AmxError(f"{model} is a file: name the checkpoint's folder")
+    name = str(model)
+    if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise AmxError(f"there is no folder {model}")
+    folder = _snapshot(name, revision, [*_DESCRIPTIONS, *TOKENIZER_FILES])
+    return Source(name, folder, commit=folder.name)
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+        )
+    except Exception as error:  # Which HTTP library's errors arrive depends on the hub's version.
+        raise AmxError(f"{name} is no folder, and the hub does not give it: {error}") from error
