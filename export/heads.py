@@ -12,7 +12,7 @@ from onnxruntime_ep_amx.messages import AmxError, notice
 from onnxruntime_ep_amx.prompts import (
     QWEN3_RERANKER_LABELS,
     QWEN3_RERANKER_TEMPLATE,
-    _load_tokenizer,
+    load_tokenizer,
 )
 
 TASKS = ("classify", "rerank", "embed")
@@ -31,6 +31,10 @@ class Head:
 def choose_head(
     checkpoint: Checkpoint, task: str | None, labels: Mapping[str, str] | None, template: str | None
 ) -> Head:
+    if labels and not (
+        isinstance(labels, Mapping) and all(isinstance(s, str) for s in (*labels, *labels.values()))
+    ):
+        raise AmxError(f"labels must map each label's name to its token, as strings, not {labels}")
     if task is None and not labels and (task := declared.declared_task(checkpoint)):
         notice(f"Exporting for the task that the checkpoint declares: {task}")
     task = task or "classify"
@@ -55,10 +59,8 @@ def choose_head(
 
 def _score_head(checkpoint: Checkpoint, task: str, template: str | None) -> Head:
     config = checkpoint.config
-    # Transformers leaves id2label out of the config where it is the default, of two labels.
-    id2label = config.get("id2label") or {
-        str(index): f"LABEL_{index}" for index in range(config.get("num_labels", 2))
-    }
+    unnamed = {str(index): f"LABEL_{index}" for index in range(checkpoint.score_rows)}
+    id2label = config.get("id2label") or unnamed
     if not isinstance(id2label, dict) or set(id2label) != set(map(str, range(len(id2label)))):
         raise AmxError(f"the config's id2label must name the ids from 0 up: {id2label}")
     names = tuple(str(id2label[str(index)]) for index in range(len(id2label)))
@@ -80,7 +82,7 @@ def _token_head(
             "this checkpoint has no classification head: name a token for each label "
             "(--label NAME=TOKEN, with --template), or another --task"
         )
-    tokenizer = _load_tokenizer(checkpoint.tokenizer_file())
+    tokenizer = load_tokenizer(checkpoint.tokenizer_file())
     tokens = dict(labels or _reranker_labels(checkpoint, tokenizer))
     if task == "rerank" and template is None:
         if architecture.family != "qwen3" or list(tokens.values()) != ["no", "yes"]:
@@ -109,8 +111,6 @@ def _published_template() -> str:
 
 
 def _token_id(tokenizer: Tokenizer, token: str, vocab_size: int) -> int:
-    if not isinstance(token, str):
-        raise AmxError(f"a label's token must be a string, not {token!r}")
     ids: list[int] = tokenizer.encode(token, add_special_tokens=False).ids
     if len(ids) != 1:
         pieces = [tokenizer.decode([id]) for id in ids]

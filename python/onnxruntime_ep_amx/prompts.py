@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -30,7 +30,11 @@ QWEN3_EMBEDDING_TEMPLATE = "Instruct: {instruction}\nQuery:{text}"
 
 _PLACEHOLDER = re.compile(r"\{(text|query|document|instruction)\}")
 _TEXT, _PAIR = ("text",), ("query", "document")
-_FORMS = {"classify": [_TEXT, _PAIR], "rerank": [_PAIR], "embed": [_TEXT]}
+_FORMS: dict[str, list[tuple[str, ...]]] = {
+    "classify": [_TEXT, _PAIR],
+    "rerank": [_PAIR],
+    "embed": [_TEXT],
+}
 
 # More than most text needs, so that one look at the head of a long text is usually enough.
 _CHARACTERS_PER_TOKEN = 8
@@ -55,7 +59,7 @@ class Prompt:
         self._max_tokens = max_tokens
         self._template = template
         self._fields = () if template is None else _text_fields(template, task)
-        self._tokenizer = _load_tokenizer(tokenizer_file)
+        self._tokenizer = load_tokenizer(tokenizer_file)
         self._aliases, self._aliased_ids = _alias_special_tokens(self._tokenizer, template or "")
         self._aliased_template = template and _replace(template, self._aliases)
         self.fixed_start()  # Refuses a template that leaves no room for a text.
@@ -96,17 +100,17 @@ class Prompt:
     def _check(self, texts: Sequence[str], instruction: str | None) -> None:
         for text in [*texts, instruction or ""]:
             if not isinstance(text, str):
-                raise AmxError(f"a text must be a string, not {type(text).__name__}")
+                raise AmxError(f"A text must be a string, not {type(text).__name__}")
         forms = [self._fields] if self._fields else _FORMS[self._task]
         if len(texts) not in map(len, forms):
             wanted = " or ".join("one text" if form == _TEXT else "a pair" for form in forms)
-            raise AmxError(f"each input of this model is {wanted}, but one holds {len(texts)}")
+            raise AmxError(f"Each input of this model is {wanted}, but one holds {len(texts)}")
         if instruction is not None and "{instruction}" not in (self._template or ""):
-            raise AmxError("this model takes no instruction: its template has no {instruction}")
+            raise AmxError("This model takes no instruction: its template has no {instruction}")
 
     def _tokenize(self, texts: Sequence[str], instruction: str | None) -> list[int]:
-        sequences = self._fill(self._aliased_template, texts, instruction)
-        ids = self._tokenizer.encode(*map(_valid_unicode, sequences)).ids
+        first, *second = map(_valid_unicode, self._fill(self._aliased_template, texts, instruction))
+        ids = self._tokenizer.encode(first, pair=second[0] if second else None).ids
         # An opening or closing token stands once, even if template and tokenizer both add it.
         for outer, inner in ((0, 1), (-1, -2)):
             if len(ids) > 1 and self._aliased_ids.get(ids[inner]) == ids[outer]:
@@ -132,10 +136,10 @@ class Prompt:
             longest = max(reversed(range(len(texts))), key=lambda index: len(starts[index]))
             if len(starts[longest]) <= 1:
                 raise AmxError(
-                    f"the template and instruction leave no room for a text in {self._max_tokens} "
+                    f"The template and instruction leave no room for a text in {self._max_tokens} "
                     "tokens: raise max_tokens"
                 )
-            ends[longest] = min(starts[longest].pop(), ends[longest] - 1)
+            ends[longest] = min(starts[longest].pop(), len(texts[longest]) - 1)
             excess -= uses[longest]
         return [text[:end] for text, end in zip(texts, ends, strict=True)]
 
@@ -143,20 +147,20 @@ class Prompt:
 def _text_fields(template: str, task: str) -> tuple[str, ...]:
     found = set(_PLACEHOLDER.findall(template))
     if task == "classify" and "instruction" in found:
-        raise AmxError("a classifier's template cannot hold {instruction}: write it out instead")
+        raise AmxError("A classifier's template cannot hold {instruction}: write it out instead")
     for form in _FORMS[task]:
         if found - {"instruction"} == set(form):
             return form
     wanted = ", or ".join(" and ".join(f"{{{name}}}" for name in form) for form in _FORMS[task])
     held = " and ".join(f"{{{name}}}" for name in sorted(found)) or "no placeholder"
-    raise AmxError(f"a template to {task} with must hold {wanted}; this one holds {held}")
+    raise AmxError(f"A template to {task} with must hold {wanted}; this one holds {held}")
 
 
-def _load_tokenizer(file: Path) -> Tokenizer:
+def load_tokenizer(file: Path) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # The library raises nothing narrower.
-        raise AmxError(f"cannot read the tokenizer {file}: {error}") from error
+        raise AmxError(f"Cannot read the tokenizer {file}: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
@@ -176,7 +180,7 @@ def _alias_special_tokens(
             alias = aliases[token.content] = f"<{secrets.token_hex(16)}>"
             stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
             tokenizer.add_tokens([AddedToken(alias, normalized=token.normalized, **stripping)])
-            real_ids[tokenizer.token_to_id(alias)] = real_id
+            real_ids[cast(int, tokenizer.token_to_id(alias))] = real_id
     return aliases, real_ids
 
 
@@ -190,5 +194,5 @@ def _valid_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise AmxError(f"a text is not valid Unicode: it holds {text[error.start]!a}") from error
+        raise AmxError(f"A text is not valid Unicode: it holds {text[error.start]!a}") from error
     return text

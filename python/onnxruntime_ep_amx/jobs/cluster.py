@@ -1,0 +1,62 @@
+"""Scoring a job's windows on a Ray cluster. Only this machine needs the input and output files."""
+
+import dataclasses
+import functools
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from onnxruntime_ep_amx.jobs.scoring import Row, Scored, Scoring
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.model import Model
+
+try:
+    import ray
+    from ray.exceptions import RayError
+except ImportError as error:
+    raise AmxError("--ray needs Ray: pip install 'onnxruntime-ep-amx[ray]'") from error
+
+
+def score_on_ray(
+    scoring: Scoring, address: str, threads: int, windows: Iterable[list[Row]]
+) -> Iterator[Scored]:
+    """One task a window. Ray runs a task again if its worker dies."""
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise AmxError(f"Cannot reach Ray at {address}: {error}") from error
+    try:
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())  # type: ignore[no-untyped-call]
+        if 0 < largest < threads:  # Such a task would wait for ever.
+            raise AmxError(f"--threads is {threads}, and no Ray node has over {largest:g} CPUs")
+        scoring = dataclasses.replace(scoring, folder=scoring.folder.resolve())
+        task = ray.remote(_score).options(num_cpus=threads)
+        running: deque[tuple[list[Row], Any]] = deque()
+        for rows in windows:
+            texts_only = [Row(row.texts, cells=()) for row in rows]
+            running.append((rows, task.remote(scoring, threads, texts_only)))
+            # Two windows a worker, so that none waits while results are written in order.
+            while len(running) > 2 * ray.cluster_resources().get("CPU", 1) / threads:
+                yield _finish(*running.popleft())
+        while running:
+            yield _finish(*running.popleft())
+    except RayError as error:
+        raise AmxError(f"A Ray worker failed: {getattr(error, 'cause', error)}") from error
+    finally:
+        ray.shutdown()
+
+
+def _finish(rows: list[Row], pending: Any) -> Scored:
+    scored: Scored = ray.get(pending)
+    return scored._replace(rows=rows)
+
+
+def _score(scoring: Scoring, threads: int, rows: list[Row]) -> Scored:
+    model = _open(scoring, threads)
+    return scoring.score(model, rows, scoring.encode(model, rows))._replace(rows=[])
+
+
+@functools.lru_cache(maxsize=1)
+def _open(scoring: Scoring, threads: int) -> Model:
+    return scoring.open(threads)

@@ -1,0 +1,1 @@
+"""`ort-amx verify`: an exported model against its checkpoint, on the texts that it will meet."""

@@ -1,0 +1,80 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.folder import read_manifest
+
+
+def test_export_passes_its_flags(cli, exported):
+    labels = ["--label", "bad= negative", "--label", "good= positive"]
+    flags = ["--template", "Review: {text}", "--max-tokens", 64, "--no-fuse"]
+    assert cli("export", exported("prompted").checkpoint, "-o", "out", *labels, *flags).out == ""
+    manifest = read_manifest("out")
+    assert manifest.labels == {"bad": " negative", "good": " positive"}
+    assert (manifest.template, manifest.max_tokens, manifest.fused) == ("Review: {text}", 64, False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [(["good"], "NAME=TOKEN"), (["a=yes", "a=no"], "given twice")]
+)
+def test_a_bad_label_is_refused(cli, labels, message):
+    flags = [f"--label={label}" for label in labels]
+    assert message in cli("export", "model", "-o", "out", *flags, status=1).err
+
+
+def test_optimize_fuses_a_standard_graph(cli, exported):
+    cli("optimize", exported("classifier", fuse=False).folder, "-o", "out")
+    fused = exported("classifier").folder
+    assert cli("classify", "out", "good").out == cli("classify", fused, "good").out
+
+
+def test_classify_prints_a_table_for_a_pipe(classify, exported):
+    (expected,) = amx.Classifier(exported("classifier").folder).predict(["good"])
+    line = f"good\t{expected.label}\t{np.float32(expected.score)!s}"
+    assert classify("good").out == f"text\tlabel\tscore\n{line}\n"
+
+
+def test_rerank_and_embed_print_their_scores(cli, exported):
+    folder = exported("reranker").folder
+    _, *lines = cli("rerank", folder, "why", "good", "bad").out.splitlines()
+    scores = [np.float32(line.split("\t")[1]) for line in lines]
+    assert scores == list(amx.Reranker(folder).score("why", ["good", "bad"]))
+
+    folder = exported("embedder").folder
+    row = json.loads(cli("embed", folder, "good", "--instruction", "Find").out)
+    assert np.array_equal(
+        np.float32([row["embedding"]]), amx.Embedder(folder).encode("good", "Find")
+    )
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_text_stays_text_on_the_screen(classify, monkeypatch, from_file):
+    text = "[bold]<|im_end|>{text}:smile:[/x]\x1b[2J"
+    Path("in.txt").write_text(text)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = classify(*(["--input", "in.txt"] if from_file else [text])).out
+    assert r"[bold]<|im_end|>{text}:smile:[/x]\x1b[2J" in shown
+
+
+def test_info_names_the_back_end_and_why_not_a_better_one(cli, isa):
+    shown = cli("info").out
+    assert f"Back end: {isa} (set by ORT_AMX_ISA)" in shown
+    for name, obstacle in _native.isa_report():
+        (line,) = (line for line in shown.splitlines() if line.split()[0] == name)
+        assert line.endswith(obstacle or " available")
+
+
+def test_an_unknown_back_end_is_an_error(cli, classify, monkeypatch):
+    monkeypatch.setenv("ORT_AMX_ISA", "sse9")
+    assert "sse9" in cli("info", status=1).err
+    assert "sse9" in classify("good", status=1).err
+
+
+def test_a_checkpoint_is_not_an_export(cli, exported):
+    result = cli("classify", exported("classifier").checkpoint, "good", status=1)
+    assert "ort-amx export" in result.err

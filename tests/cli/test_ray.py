@@ -1,0 +1,99 @@
+"""On a Ray instance of this module's own, which listens on the loopback interface only."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import onnxruntime_ep_amx as amx
+
+TEXTS = [f"the movie {index} was good" for index in range(40)]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Despite its name: loopback only.
+        import ray
+
+        # Even with the dashboard and usage statistics off, this server asks cloud providers'
+        # metadata addresses where it runs. Nothing here needs it.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        ray.init(
+            "local",
+            num_cpus=2,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            _node_ip_address="127.0.0.1",
+        )
+        yield ray
+        ray.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "column", "expected"),
+    [
+        (amx.Classifier, "classifier", "score", lambda it: [p.score for p in it.predict(TEXTS)]),
+        (amx.Reranker, "reranker", "score", lambda it: it.score("why", TEXTS)),
+        (amx.Embedder, "embedder", "embedding", lambda it: it.encode(TEXTS)),
+    ],
+)
+def test_the_task_classes_are_ray_data_actors(ray, exported, task, name, column, expected):
+    folder = exported(name).folder
+    items = [
+        {"n": n, "text": text, "query": "why", "document": text} for n, text in enumerate(TEXTS)
+    ]
+    scored = ray.data.from_items(items, override_num_blocks=2).map_batches(
+        task, fn_constructor_args=[folder], compute=ray.data.ActorPoolStrategy(size=1), num_cpus=1
+    )
+    rows = sorted(scored.take_all(), key=lambda row: row["n"])
+    assert np.array_equal([row[column] for row in rows], expected(task(folder)))
+
+
+def test_workers_keep_to_their_share_and_map_the_same_weights(ray, exported):
+    folder = exported("classifier").folder
+
+    @ray.remote(num_cpus=1)
+    class Worker:
+        def look(self):
+            classifier = amx.Classifier(folder)
+            classifier.predict(["good"])
+            options = classifier._model._session.get_session_options()
+            return options.intra_op_num_threads, Path("/proc/self/maps").read_text()
+
+    workers = [Worker.remote() for _ in range(2)]
+    for threads, maps in ray.get([worker.look.remote() for worker in workers]):
+        assert threads == 1
+        assert str(folder / "model.onnx_data") in maps
+
+
+def test_a_job_survives_a_killed_worker(ray, exported, classify):
+    Path("in.txt").write_text("".join(f"{index} {'good ' * 60}\n" for index in range(3000)))
+    classify("--input", "in.txt", "-o", "here.csv")
+    program = Path(sys.executable).with_name("ort-amx")
+    flags = ["--input", "in.txt", "-o", "ray.csv", "--ray", ray.get_runtime_context().gcs_address]
+    with subprocess.Popen([program, "classify", exported("classifier").folder, *flags]) as job:
+        while not (worker := busy_worker()):
+            assert job.poll() is None, "the job ended before a worker could be killed"
+            time.sleep(0.02)
+        os.kill(worker, signal.SIGKILL)
+    assert job.returncode == 0
+    assert Path("ray.csv").read_text() == Path("here.csv").read_text()
+
+
+def busy_worker():
+    """One of this instance's workers, which Ray names after the task that it is running."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if "".join(process.cmdline()).startswith("ray::_score"):
+                return process.pid
+    return None

@@ -1,0 +1,130 @@
+import csv
+import json
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+
+import onnxruntime_ep_amx as amx
+
+
+def read_csv(name):
+    with Path(name).open(newline="") as file:
+        return list(csv.reader(file))
+
+
+def write_csv(name, rows):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def read_back(name):
+    relation = duckdb.sql(f"FROM '{Path(name).absolute()}'")
+    return [dict(zip(relation.columns, row, strict=True)) for row in relation.fetchall()]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.tsv", "out.jsonl", "out.parquet"])
+def test_rows_keep_their_order_and_get_the_classifiers_results(classify, exported, output):
+    texts = [f"{index} was " + "good " * (index * 7 % 23) + "so" for index in range(2500)]
+    write_csv("in.csv", [["text"], *zip(texts)])
+    result = classify("--input", "in.csv", "-o", output)
+    expected = amx.Classifier(exported("classifier").folder).predict(texts)
+    assert [(row["text"], row["label"], np.float32(row["score"])) for row in read_back(output)] == [
+        (text, each.label, each.score) for text, each in zip(texts, expected, strict=True)
+    ]
+    assert result.out == ""
+    assert "2,500 of 2,500 rows" in result.err
+    assert "tokens/s" in result.err
+    assert {path.name for path in Path().iterdir()} == {"in.csv", output}
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])
+def test_a_header_alone_gives_an_empty_output(classify, output):
+    write_csv("in.csv", [["id", "text"]])
+    classify("--input", "in.csv", "-o", output)
+    assert read_back(output) == []
+
+
+def test_results_never_replace_a_column(classify):
+    write_csv("in.csv", [["text", "Label"], ["good", "mine"]])
+    classify("--input", "in.csv", "-o", "once.csv")
+    classify("--input", "once.csv", "-o", "twice.csv")
+    header, row = read_csv("twice.csv")
+    assert header[1:4] == ["Label", "predicted_label", "predicted_score"]
+    assert len(set(header)) == 6
+    assert row[1] == "mine"
+
+
+def test_formulas_are_escaped_for_spreadsheets_only(classify):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "- fine"]
+    others = ["-5", "+5", "-1.5e3", "-0,5", "-5%", "-", "a=b", "'quoted"]
+    write_csv("in.csv", [["text", "=name"], *([cell, "x"] for cell in formulas + others)])
+    classify("--input", "in.csv", "-o", "out.csv")
+    classify("--input", "in.csv", "-o", "out.jsonl")
+    header, *rows = read_csv("out.csv")
+    assert header[1] == "'=name"
+    assert [row[0] for row in rows] == [f"'{cell}" for cell in formulas] + others
+    assert [row["text"] for row in read_back("out.jsonl")] == formulas + others
+
+
+def test_parquet_keeps_its_types(classify):
+    cells = "'good' AS text, 1.10::DECIMAL(5, 2) AS price, DATE '2024-01-02' AS day, ['a'] AS tags"
+    duckdb.sql(f"COPY (SELECT {cells}) TO '{Path.cwd()}/in.parquet'")
+    for output in ("out.parquet", "out.csv", "out.jsonl"):
+        classify("--input", "in.parquet", "-o", output)
+    assert read_back("in.parquet")[0].items() <= read_back("out.parquet")[0].items()
+    assert read_csv("out.csv")[1][:4] == ["good", "1.10", "2024-01-02", '["a"]']
+    assert json.loads(Path("out.jsonl").read_text())["tags"] == ["a"]
+
+
+def test_json_strings_stay_strings_in_parquet(classify):
+    row = {"text": "good", "day": "2024-01-02", "zip": "007", "n": 3, "tags": ["a"], "no": None}
+    Path("in.jsonl").write_text(json.dumps(row))
+    classify("--input", "in.jsonl", "-o", "out.parquet")
+    assert row.items() <= read_back("out.parquet")[0].items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-o", "in.csv"], "is the input"),
+        (["-o", "out.xlsx"], "must end in .csv"),
+        (["-o", "missing/out.csv"], "Cannot write missing/out.csv"),
+        (["--resume"], "needs the job's output"),
+        (["good"], "either texts or --input"),
+    ],
+)
+def test_a_bad_output_is_refused(classify, flags, message):
+    write_csv("in.csv", [["text"], ["good"]])
+    assert message in classify("--input", "in.csv", *flags, status=1).err
+    assert read_csv("in.csv") == [["text"], ["good"]]
+
+
+def test_pairs_come_from_two_columns(classify, exported):
+    write_csv("in.csv", [["a", "b"], ["good", "bad"]])
+    classify("--input", "in.csv", "--column", "b", "--column", "a", "-o", "out.jsonl")
+    (expected,) = amx.Classifier(exported("classifier").folder).predict([("bad", "good")])
+    assert np.float32(read_back("out.jsonl")[0]["score"]) == expected.score
+
+
+def test_a_reranker_takes_its_query_from_the_command_or_from_each_row(cli, exported):
+    folder = exported("reranker").folder
+    reranker = amx.Reranker(folder)
+    write_csv("in.csv", [["q", "document"], ["why", "good"], ["how", "bad"]])
+
+    def scores(*flags):
+        cli("rerank", folder, *flags, "--input", "in.csv", "--instruction", "Find", "-o", "o.csv")
+        return [np.float32(row["score"]) for row in read_back("o.csv")]
+
+    assert scores("why") == list(reranker.score("why", ["good", "bad"], "Find"))
+    assert scores("--query-column", "q")[1] == reranker.score("how", ["bad"], "Find")[0]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])
+def test_embeddings_are_written_exactly(cli, exported, output):
+    folder = exported("embedder").folder
+    cli("embed", folder, "good", "bad", "--dimensions", 8, "-o", output)
+    cells = [row["embedding"] for row in read_back(output)]
+    vectors = np.float32([json.loads(cell) if isinstance(cell, str) else cell for cell in cells])
+    assert np.array_equal(vectors, amx.Embedder(folder).encode(["good", "bad"], dimensions=8))

@@ -1,0 +1,41 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxruntime_ep_amx.batching import MAX_RUN_TOKENS, TOKEN_BUDGET, batches
+from tests.support.reference import random_rows
+
+
+def distinct_tokens(rows):
+    root, count = {}, 0
+    for row in rows:
+        node = root
+        for token in row:
+            count += token not in node
+            node = node.setdefault(token, {})
+    return count
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(lengths=st.lists(st.integers(0, 3000), max_size=30), fused=st.booleans())
+def test_every_row_runs_once_within_the_budget(lengths, fused):
+    rows = random_rows(lengths)
+    found = list(batches(rows, fused=fused))
+    assert sorted(index for batch in found for index in batch) == list(range(len(rows)))
+    for batch in found:
+        members = [rows[index] for index in batch]
+        cost = distinct_tokens(members) if fused else len(batch) * max(map(len, members))
+        assert cost <= TOKEN_BUDGET or len(batch) == 1
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(query=st.integers(5, 1000), document=st.integers(5, 500))
+def test_twenty_documents_cost_within_a_tenth_of_their_distinct_tokens(query, document):
+    (start,) = random_rows([query], seed=1)
+    rows = [start + row for row in random_rows([document] * 20)]
+    runs = [[rows[index] for index in batch] for batch in batches(rows, fused=True)]
+    assert sum(map(distinct_tokens, runs)) <= 1.1 * distinct_tokens(rows)
+
+
+def test_identical_rows_stay_under_the_limit_of_a_run():
+    sizes = [len(batch) for batch in batches([[7] * 512] * 600, fused=True)]
+    assert max(sizes) * 512 == MAX_RUN_TOKENS
