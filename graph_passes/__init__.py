@@ -1,1 +1,7 @@
-"""Standard ONNX graph to fused operators."""
+"""Rewrites a standard ONNX decoder into the fused operators."""
+
+from .pipeline import fuse
+from .report import Report
+from .rewriting import NotFusable
+
+__all__ = ["NotFusable", "Report", "fuse"]

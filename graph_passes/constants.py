@@ -1,0 +1,95 @@
+"""Reading and making constants. Matrices stay lazy, so that no more than one is ever in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from .rewriting import made_by, operand
+
+Array = NDArray[Any]
+
+
+def stored(value: ir.Value) -> ir.TensorProtocol | None:
+    """The float initializer that `value` is, but for widening and transposing it."""
+    while node := made_by(value, "Cast", "") or made_by(value, "Transpose", ""):
+        if value.dtype not in (None, ir.DataType.FLOAT):
+            return None
+        value = operand(node)
+    tensor = value.const_value
+    return tensor if tensor is not None and tensor.dtype.is_floating_point() else None
+
+
+def is_weight(value: ir.Value, rank: int) -> bool:
+    tensor = stored(value)
+    return tensor is not None and len(tensor.shape) == rank
+
+
+def reader(value: ir.Value) -> Callable[[], Array]:
+    """A function that gives the weight `value` in its stored type, whatever the graph becomes."""
+    if node := value.producer():
+        source = reader(operand(node))
+        if node.op_type == "Cast":
+            return source
+        permutation = node.attributes.get_ints("perm")
+        return lambda: source().transpose(permutation)
+    tensor = value.const_value
+    assert tensor is not None
+
+    def read() -> Array:
+        array = tensor.numpy()
+        if isinstance(tensor, ir.ExternalTensor):
+            # The file stays mapped only for as long as the array lives.
+            tensor._array = tensor.raw = None
+        return array
+
+    return read
+
+
+def scalar(value: ir.Value) -> float | None:
+    tensor = value.const_value
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+
+
+def add_constant(graph: ir.Graph, name: str, content: Array | ir.TensorProtocol) -> ir.Value:
+    tensor = ir.tensor(content)
+    number = len(graph.initializers)
+    while f"{name}_{number}" in graph.initializers:
+        number += 1
+    value = ir.val(f"{name}_{number}", tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def add_lazy(
+    graph: ir.Graph,
+    name: str,
+    shape: Sequence[int],
+    compute: Callable[[], Array],
+    dtype: ir.DataType = ir.DataType.FLOAT,
+) -> ir.Value:
+    tensor = ir.LazyTensor(
+        lambda: ir.Tensor(compute().astype(dtype.numpy(), copy=False)), dtype, ir.Shape(shape)
+    )
+    return add_constant(graph, name, tensor)
+
+
+def add_vector(graph: ir.Graph, name: str, *parts: ir.Value) -> ir.Value:
+    """Gains or biases, joined, as one float32 initializer."""
+    joined = np.concatenate([reader(part)() for part in parts], dtype=np.float32)
+    return add_constant(graph, name, joined)
+
+
+def add_stacked(graph: ir.Graph, name: str, *matrices: ir.Value) -> ir.Value:
+    """The rows of several matrices, one after the other."""
+    readers = [reader(matrix) for matrix in matrices]
+    shape = sum(dims(matrix)[0] for matrix in matrices), dims(matrices[0])[1]
+    return add_lazy(graph, name, shape, lambda: np.concatenate([read() for read in readers]))
+
+
+def dims(value: ir.Value) -> tuple[int, ...]:
+    """The shape of `value`, for the sample batch of `shapes.trace_shapes`."""
+    assert value.shape is not None
+    return value.shape.numpy()

@@ -1,0 +1,79 @@
+"""Remove the differences between exporters that do not change what a graph computes."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from .rewriting import DOMAIN, Builder, Matcher, NotFusable, Pattern, insert, rewrite
+
+NARROW_FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
+OLDEST_OPSET = 13  # Before it, Softmax flattens its input and axes are attributes.
+
+
+def standardize(model: ir.Model) -> None:
+    """Leave one flat graph that computes in float32, with its constants as initializers."""
+    common.InlinePass()(model)
+    opset = model.opset_imports.get("", 0)
+    if opset < OLDEST_OPSET:
+        raise NotFusable(f"it has opset {opset}: export it with opset 18 or later")
+    for node in model.graph:
+        if node.domain == DOMAIN:
+            raise NotFusable("it is fused already")
+        if node.domain:
+            raise NotFusable(f"it holds {node.domain}:{node.op_type}, not a standard operator")
+        if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            raise NotFusable("it has control flow", node.outputs[0])
+    ir.passes.Sequential(
+        common.RemoveInitializersFromInputsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.TopologicalSortPass(),
+        common.ClearMetadataAndDocStringPass(),
+    )(model)
+    _widen(model.graph)
+    common.NameFixPass()(model)
+    merge_duplicates(model)
+
+
+def merge_duplicates(model: ir.Model) -> None:
+    common.DeduplicateInitializersPass(size_limit=8)(model)
+    common.CommonSubexpressionEliminationPass()(model)
+
+
+def remove_idle_casts(model: ir.Model) -> None:
+    def cast(op: Matcher, x: Pattern) -> Pattern:
+        return op.Cast(x, _outputs=["result"])
+
+    def skip(op: Builder, x: ir.Value, result: ir.Value) -> ir.Value | None:
+        return op.Identity(x) if x.dtype == result.dtype else None
+
+    rewrite(model, (cast, skip))
+    common.IdentityEliminationPass()(model)
+
+
+def _widen(graph: ir.Graph) -> None:
+    """Weights keep their stored type, behind a Cast."""
+    for node in graph:
+        if node.op_type == "Cast" and node.attributes.get_int("to") in NARROW_FLOATS:
+            node.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+        fill = node.attributes.get_tensor("value") if node.op_type == "ConstantOfShape" else None
+        if fill is not None and fill.dtype in NARROW_FLOATS:
+            node.attributes.add(ir.AttrTensor("value", ir.tensor(fill.numpy().astype(np.float32))))
+        for value in node.outputs:
+            if value.dtype in NARROW_FLOATS:
+                value.dtype = ir.DataType.FLOAT
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        assert tensor is not None
+        value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+        if tensor.dtype not in NARROW_FLOATS:
+            continue
+        if tensor.size == 1:
+            value.const_value = ir.tensor(tensor.numpy().astype(np.float32), name=value.name)
+            value.dtype = ir.DataType.FLOAT
+            continue
+        uses = tuple(value.uses())
+        wide = insert(graph[0], "Cast", value, domain="", to=ir.DataType.FLOAT)
+        for user, index in uses:
+            user.replace_input_with(index, wide)
