@@ -1,7 +1,6 @@
 """What a checkpoint's config says that the decoder computes. Anything else is refused by name."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ _FAMILIES: dict[str, Config] = {
     "qwen2": {"max_position_embeddings": 32768},
     "llama": {"max_position_embeddings": 2048},
 }
+_CLASS_ENDINGS = ("Model", "ForCausalLM", "ForSequenceClassification")
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
 
 # Options that change the computation, with the values that we implement.
@@ -92,9 +92,9 @@ def read_architecture(stored: Config) -> Architecture:
 
 
 def _family(config: Config) -> str:
-    family, classes = str(config.get("model_type")), config.get("architectures") or []
-    known = re.compile(f"{family}(Model|ForCausalLM|ForSequenceClassification)", re.IGNORECASE)
-    if family not in _FAMILIES or not all(known.fullmatch(str(name)) for name in classes):
+    family, classes = str(config.get("model_type")), _listed(config.get("architectures"))
+    known = [family.capitalize() + kind for kind in _CLASS_ENDINGS]
+    if family not in _FAMILIES or any(name not in known for name in classes):
         raise AmxError(
             f"the architecture {classes} (model_type {family}) is not supported: only Qwen3, "
             "Qwen2 and Llama are, as a causal model, a sequence classifier or a bare decoder"
@@ -105,7 +105,7 @@ def _family(config: Config) -> str:
 def _refuse_sliding_window(config: Config) -> None:
     if config.get("use_sliding_window"):
         raise AmxError("a sliding window (use_sliding_window) is not supported")
-    for kind in config.get("layer_types", []):
+    for kind in _listed(config.get("layer_types")):
         if kind != "full_attention":
             raise AmxError(f"the config's layer_types hold {kind}, which is not supported")
 
@@ -134,10 +134,14 @@ def _without_nulls(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
 
 
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def _size(config: Config, key: str) -> int:
     value = config.get(key)
-    if type(value) is not int or value < 1:
-        raise AmxError(f"the config's {key} must be a positive integer, not {value!r}")
+    if type(value) is not int or not 0 < value <= 2**24:
+        raise AmxError(f"the config's {key} must be an integer from 1 to 2**24, not {value!r}")
     return value
 
 

@@ -19,6 +19,7 @@ from onnxruntime_ep_amx.folder import (
 from onnxruntime_ep_amx.messages import AmxError
 
 EMBEDDING, LM_HEAD, SCORE_HEAD = "embed_tokens.weight", "lm_head.weight", "score.weight"
+_SET_FOR_TRAINING = ("id2label", "pad_token_id", "problem_type")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Checkpoint:
     def is_classifier(self) -> bool:
         classes = self.config.get("architectures")
         return "Classification" in str(classes) if classes else SCORE_HEAD in self.tensors
+
+    @property
+    def score_rows(self) -> int:
+        return self.tensors[SCORE_HEAD].rows if SCORE_HEAD in self.tensors else 0
 
     def find(self, name: str) -> Path | None:
         """An adapter's own file comes before its base's."""
@@ -94,15 +99,17 @@ def _open_adapter(source: Source, base: StrPath | None) -> Checkpoint:
 
     config = dict(model.config)
     if EMBEDDING in changed:
-        config["vocab_size"] = changed[EMBEDDING].shape[0]
+        config["vocab_size"] = changed[EMBEDDING].rows
     if SCORE_HEAD in changed or options.get("task_type") == "SEQ_CLS":
         family = model.architecture.family.capitalize()
         config["architectures"] = [f"{family}ForSequenceClassification"]
+    names = config.get("id2label")
+    if SCORE_HEAD in changed and isinstance(names, dict) and len(names) != changed[SCORE_HEAD].rows:
+        del config["id2label"]  # Those were the labels of another head.
     # PEFT does not save what was set on the config for training, but people do, beside the adapter.
-    trained = read_config(source.folder) if (source.folder / CONFIG_FILE).exists() else {}
-    if SCORE_HEAD in changed and len(config.get("id2label") or ()) != changed[SCORE_HEAD].shape[0]:
-        config["id2label"] = {str(i): f"LABEL_{i}" for i in range(changed[SCORE_HEAD].shape[0])}
-    config |= {k: trained[k] for k in ("id2label", "pad_token_id", "problem_type") if k in trained}
+    if (source.folder / CONFIG_FILE).exists():
+        trained = read_config(source.folder)
+        config |= {key: trained[key] for key in _SET_FOR_TRAINING if key in trained}
     return replace(
         model,
         sources=(source, *model.sources),

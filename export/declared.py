@@ -7,7 +7,7 @@ are stands in their sentence-transformers modules or, in a copy without those, o
 import re
 from typing import Any
 
-from onnxruntime_ep_amx.export.checkpoint import SCORE_HEAD, Checkpoint
+from onnxruntime_ep_amx.export.checkpoint import Checkpoint
 from onnxruntime_ep_amx.folder import read_json
 from onnxruntime_ep_amx.messages import AmxError
 
@@ -17,7 +17,7 @@ _PUBLISHED_NAME = re.compile(r"qwen3-(reranker|embedding)", re.IGNORECASE)
 def declared_task(checkpoint: Checkpoint) -> str | None:
     if checkpoint.is_classifier:
         # Either model is also a popular base for classifiers, which keep its name.
-        one_logit = checkpoint.tensors.get(SCORE_HEAD, ((),))[0][:1] == (1,)
+        one_logit = checkpoint.score_rows == 1
         return "rerank" if one_logit and named_task(checkpoint) == "rerank" else None
     if checkpoint.find("1_LogitScore/config.json"):
         return "rerank"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from onnxruntime_ep_amx.export.tensors import Tensor
+from onnxruntime_ep_amx.export.tensors import Floats, Tensor
 from onnxruntime_ep_amx.messages import AmxError
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -25,12 +25,16 @@ _IMPLEMENTED: dict[str, list[object]] = {
     "init_lora_weights": [None, True, False, "gaussian", "eva", "nora", "orthogonal"],
     "peft_type": ["LORA"],
 }
+_TYPES = {"alpha_pattern": dict, "rank_pattern": dict, "modules_to_save": list}
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 
 
 def check_adapter(options: Mapping[str, Any]) -> None:
     refused = [key for key, values in _IMPLEMENTED.items() if options.get(key) not in values]
     refused += [key for key, value in options.items() if value and key not in _UNDERSTOOD]
+    refused += [
+        key for key, kind in _TYPES.items() if not isinstance(options.get(key), kind | None)
+    ]
     if refused:
         raise AmxError(
             f"an adapter with {refused[0]} = {options.get(refused[0])} is not supported, only "
@@ -85,7 +89,7 @@ def _merged(
                 f"and the base model give {list(expected)}"
             )
 
-    def read() -> Any:
+    def read() -> Floats:
         change = (scale * pair["B"].read()) @ pair["A"].read()
         return weight.read() + (change.T if transposed else change)
 

@@ -22,6 +22,10 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Floats]
 
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 0
+
 
 def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:
     """The tensors of `stem`.safetensors, or of the shards that its index names."""

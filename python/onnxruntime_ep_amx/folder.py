@@ -64,6 +64,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
 def read_config(folder: StrPath) -> dict[str, Any]:
     return read_json(Path(folder, CONFIG_FILE))
 
@@ -90,14 +94,21 @@ def read_manifest(folder: StrPath) -> Manifest:
 
 
 def write_config(folder: Path, config: Mapping[str, Any], manifest: Manifest) -> None:
-    content = {**config, MANIFEST_KEY: dataclasses.asdict(manifest)}
-    (folder / CONFIG_FILE).write_text(json.dumps(content, indent=2) + "\n")
+    _write_json(folder / CONFIG_FILE, {**config, MANIFEST_KEY: dataclasses.asdict(manifest)})
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
     for name in TOKENIZER_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
+    # Optimum runs on transformers 4, which fails on two things that version 5 saves.
+    if (file := folder / "tokenizer_config.json").exists():
+        config = read_json(file)
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        _write_json(file, config)
 
 
 @contextmanager

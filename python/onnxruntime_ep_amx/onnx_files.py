@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -15,6 +16,17 @@ PAGE_BYTES = 4096
 INLINE_BELOW_BYTES = 1024
 
 
+class _CheckedWrite(ir.LazyTensor):
+    """Avoids numpy's `tofile`, which loses the end of an array without a word on a full disk."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        shape = ir.Shape(tensor.shape.numpy())
+        super().__init__(lambda: tensor, tensor.dtype, shape, name=tensor.name)
+
+    def tofile(self, file: BinaryIO) -> None:
+        file.write(self.tobytes())
+
+
 def save_model(model: ir.Model, folder: Path) -> Path:
     """Write `model.onnx` and its page-aligned weights, computing one lazy tensor at a time."""
     needed = sum(tensor.nbytes for tensor in _tensors(model) if tensor is not None)
@@ -24,6 +36,13 @@ def save_model(model: ir.Model, folder: Path) -> Path:
             f"no space left on the disk: the model needs {needed / 1e6:,.1f} MB, "
             f"and {free / 1e6:,.1f} MB are free"
         )
+    for value in model.graph.initializers.values():
+        if (tensor := value.const_value) is None or isinstance(tensor, ir.ExternalTensor):
+            continue
+        if tensor.nbytes < INLINE_BELOW_BYTES:  # Now, as the serializer would bury its errors.
+            value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
+        else:
+            value.const_value = _CheckedWrite(tensor)
     ir.save(
         model,
         folder / MODEL_FILE,

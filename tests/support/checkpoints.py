@@ -145,6 +145,12 @@ def make_tokenizer(closing_token=False):
     )
 
 
+def token_ids(words):
+    """The id of each of WORDS, with or without its space."""
+    tokenizer = Tokenizer.from_str(_trained_tokenizer())
+    return [id for word in words for id in tokenizer.encode(word).ids]
+
+
 @functools.cache
 def _trained_tokenizer():
     tokenizer = Tokenizer(models.BPE())

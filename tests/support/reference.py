@@ -12,6 +12,7 @@ from tests.support.checkpoints import MODEL_CLASSES, SPECIAL_TOKENS, VOCAB_SIZE
 # Two float32 runs that order their sums differently. The largest term is the rotary angle, whose
 # rounding is 2**-24 of a position in the hundreds. One bf16 rounding would be a hundred times this.
 FP32_TOLERANCE = 2e-5
+INT8_TOLERANCE = 0.03  # What int8 weights promise.
 
 
 def random_rows(lengths, seed=0, vocab_size=VOCAB_SIZE):

@@ -1,0 +1,145 @@
+"""Checkpoints that cannot be exported rightly are refused, with their cause."""
+
+import contextlib
+import json
+import pickle
+
+import pytest
+import torch
+
+from onnxruntime_ep_amx.export import export_model
+from onnxruntime_ep_amx.messages import AmxError
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+
+INDEX = "model.safetensors.index.json"
+
+
+def assert_refused(checkpoint, out, cause, **options):
+    with pytest.raises(AmxError, match=cause):
+        export_model(checkpoint, out, **options)
+    assert not list(out.parent.glob(f"*{out.name}*"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "MistralForCausalLM"),
+        ({"model_type": "qwen3_moe", "architectures": ...}, "qwen3_moe"),
+        ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
+        ({"auto_map": {"AutoModel": "modeling.Custom"}}, "auto_map"),
+        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"head_dim": 21}, "head_dim"),
+        ({"hidden_size": ...}, "hidden_size"),
+        ({"id2label": {"1": "a", "2": "b", "3": "c"}}, "id2label"),
+        ({"id2label": {"0": "a", "1": "b"}}, r"score.weight has shape \[3, 72\]"),
+        ({"num_hidden_layers": 3}, "layers.2.* is missing"),
+        ({"intermediate_size": 100}, r"gate_proj.weight has shape \[108, 72\].*\[100, 72\]"),
+    ],
+)
+def test_config(classifier, out, changes, cause):
+    edit_config(classifier, **changes)
+    assert_refused(classifier, out, cause)
+
+
+@pytest.mark.parametrize("junk", [None, -1, 10**12, "text", [[]], {"a": []}])
+def test_no_value_in_a_config_gives_a_traceback(classifier, out, junk):
+    config = json.loads((classifier / "config.json").read_text())
+    for key in [*config, "num_labels", "rope_scaling"]:
+        (classifier / "config.json").write_text(json.dumps(config | {key: junk}))
+        with contextlib.suppress(AmxError):
+            assert (export_model(classifier, out, fuse=False) / "model.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["score.weight", "model.layers.1.self_attn.k_norm.weight"])
+def test_missing_tensor(classifier, out, name):
+    edit_tensors(classifier, lambda tensors: tensors.pop(name))
+    assert_refused(classifier, out, f"{name.removeprefix('model.')} is missing")
+
+
+def test_missing_head_of_an_untied_causal_model(causal, out):
+    edit_tensors(causal, lambda tensors: tensors.pop("lm_head.weight"))
+    assert_refused(causal, out, "lm_head.weight is missing", labels={"a": "yes", "b": "no"})
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.embed_tokens.weight", torch.nan),
+        ("model.layers.1.mlp.down_proj.weight", torch.inf),
+        ("model.layers.0.self_attn.q_norm.weight", torch.nan),
+        ("model.norm.weight", -torch.inf),
+        ("score.weight", torch.nan),
+    ],
+)
+def test_non_finite_tensor(classifier, out, name, value, fuse):
+    edit_tensors(classifier, lambda tensors: tensors[name].view(-1)[-1].fill_(value))
+    assert_refused(classifier, out, f"{name} .* not finite", fuse=fuse)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_tensor(classifier, out, dtype):
+    name = "model.layers.0.mlp.up_proj.weight"
+    edit_tensors(classifier, lambda tensors: tensors.update({name: tensors[name].to(dtype)}))
+    assert_refused(classifier, out, f"{name} .* is (I8|F8_E4M3)", fuse=False)
+
+
+def test_an_unused_tensor_is_reported(classifier, out, capsys):
+    edit_tensors(classifier, lambda tensors: tensors.update({"score.bias": torch.ones(3)}))
+    export_model(classifier, out, fuse=False)
+    assert "score.bias" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+def test_file_cut_short(classifier, out, file, kept):
+    content = (classifier / file).read_bytes()
+    (classifier / file).write_bytes(content[: int(kept * len(content))])
+    assert_refused(classifier, out, file)
+
+
+def test_config_as_windows_saves_it(classifier, out):
+    config = classifier / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert (export_model(classifier, out, fuse=False) / "model.onnx").exists()
+
+
+def test_no_such_checkpoint(classifier, tmp_path, out):
+    assert_refused(tmp_path / "absent", out, "no folder")
+    assert_refused(classifier / "model.safetensors", out, "is a file")
+    assert_refused(tmp_path, out, "config.json")
+    assert_refused(
+        export_model(classifier, tmp_path / "first", fuse=False), out, "exported already"
+    )
+
+
+def test_a_pickle_is_never_loaded(classifier, tmp_path, out):
+    class Touches:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (classifier / "model.safetensors").unlink()
+    (classifier / "pytorch_model.bin").write_bytes(pickle.dumps(Touches()))
+    assert_refused(classifier, out, "safetensors")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("place", ["../{shard}", "{tmp_path}/{shard}"])
+def test_an_index_leads_nowhere_outside_its_folder(tmp_path, out, place):
+    checkpoint = make_checkpoint(tmp_path / "sharded", sharded=True)
+    shard = min(checkpoint.glob("*.safetensors")).name
+    (checkpoint / shard).rename(tmp_path / shard)
+    assert_refused(checkpoint, out, f"{shard} is missing")
+    index = (checkpoint / INDEX).read_text()
+    (checkpoint / INDEX).write_text(index.replace(shard, place.format(**locals())))
+    assert_refused(checkpoint, out, "outside its folder")

@@ -1,0 +1,103 @@
+"""Reading an exported folder back: its manifest, its weights, and links to them."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxruntime_ep_amx.export import export_model
+from onnxruntime_ep_amx.folder import MANIFEST_KEY, read_config, read_manifest
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.onnx_files import load_model
+from tests.support.checkpoints import edit_config, make_checkpoint
+from tests.support.reference import padded, random_rows
+from tests.support.sessions import open_raw
+
+
+@pytest.fixture
+def exported(classifier, out):
+    return export_model(classifier, out, fuse=False)
+
+
+def edit_manifest(folder, **changes):
+    edit_config(folder, **{MANIFEST_KEY: read_config(folder)[MANIFEST_KEY] | changes})
+
+
+def as_hub_cache(folder):
+    """A folder of links to blobs, as the hub's cache has."""
+    blobs, snapshot = folder / "blobs", folder / "snapshots/main"
+    files = list(folder.iterdir())
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    for index, file in enumerate(files):
+        (snapshot / file.name).symlink_to(f"../../blobs/{file.rename(blobs / str(index)).name}")
+    return snapshot
+
+
+def test_a_newer_format_is_refused(exported):
+    edit_manifest(exported, format_version=2)
+    with pytest.raises(AmxError, match=r"format version 2.* version 1: upgrade"):
+        read_manifest(exported)
+
+
+def test_an_added_field_is_ignored_and_a_damaged_one_refused(exported):
+    before = read_manifest(exported)
+    edit_manifest(exported, added_later=True)
+    assert read_manifest(exported) == before
+    edit_manifest(exported, max_tokens="many")
+    with pytest.raises(AmxError, match="max_tokens"):
+        read_manifest(exported)
+
+
+def test_a_checkpoint_is_not_an_export(classifier):
+    with pytest.raises(AmxError, match="not an exported model"):
+        read_manifest(classifier)
+
+
+def test_weights_are_page_aligned(classifier, out):
+    graph = onnx.load(export_model(classifier, out) / "model.onnx", load_external_data=False).graph
+    entries = [entry for tensor in graph.initializer for entry in tensor.external_data]
+    offsets = [int(entry.value) for entry in entries if entry.key == "offset"]
+    assert len(offsets) > 8 and all(offset % 4096 == 0 for offset in offsets)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_folders_of_links_export_and_load(tmp_path, out, fuse):
+    checkpoint = make_checkpoint(tmp_path / "sharded", sharded=True)
+    inputs = padded(random_rows([3, 8]))
+    expected = open_raw(export_model(checkpoint, tmp_path / "plain", fuse=fuse))(inputs)
+    export_model(as_hub_cache(checkpoint), out, fuse=fuse)
+    assert not any(file.is_symlink() for file in out.iterdir())
+
+    linked = as_hub_cache(out)
+    np.testing.assert_array_equal(open_raw(linked)(inputs), expected)
+    plain = load_model(tmp_path / "plain/model.onnx").graph.initializers
+    for name, value in load_model(linked / "model.onnx").graph.initializers.items():
+        assert value.const_value.tobytes() == plain[name].const_value.tobytes()
+
+
+@pytest.mark.parametrize("location", ["../elsewhere", "{tmp_path}/elsewhere", "link"])
+def test_weights_outside_the_folder_are_refused(exported, tmp_path, location):
+    (exported / "link").symlink_to((exported / "model.onnx_data").rename(tmp_path / "elsewhere"))
+    model = onnx.load(exported / "model.onnx", load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = location.format(tmp_path=tmp_path)
+    (exported / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(AmxError, match="outside its folder"):
+        load_model(exported / "model.onnx")
+
+
+def test_damaged_files_are_refused(exported):
+    model, weights = exported / "model.onnx", exported / "model.onnx_data"
+    for damage, cause in [
+        (lambda: os.truncate(weights, weights.stat().st_size - 1), "cut short"),
+        (weights.unlink, "are missing"),
+        (lambda: os.truncate(model, 1000), "not an ONNX model"),
+        (lambda: os.truncate(model, 0), "not an ONNX model"),
+        (model.unlink, "No such file"),
+    ]:
+        damage()
+        with pytest.raises(AmxError, match=cause):
+            load_model(model)
