@@ -1,0 +1,76 @@
+// The 2x2 tile product: 32 rows by 32 columns, with one tile load for each multiply.
+#pragma once
+
+#include "kernels/amx/tiles.h"
+#include "kernels/common/encodings.h"
+#include "kernels/common/engine.h"
+
+namespace amx::AMX_BACKEND {
+
+template <class RowEncoding, class SumType>
+struct TileEngine {
+  using Encoding = RowEncoding;
+  using Sum = SumType;
+  using Session = TileSession;
+  static constexpr size_t kRows = 2 * kTileRows;
+  static constexpr size_t kPasses = 1;
+  static constexpr bool kStaged = false;  // Tiles load straight from the mapped file.
+  static constexpr bool kRunsBesideVectors = true;
+
+  // Rows past block.rows hold whatever was in the strip. No other row depends on them.
+  template <class Sideline>
+  static HWY_INLINE void multiply(const Block<Sum>& block, const Sideline& sideline) {
+    if (block.rows <= kTileRows) return multiply_tiles<false, false>(block, sideline);
+    block.panel_streams ? multiply_tiles<true, true>(block, sideline)
+                        : multiply_tiles<true, false>(block, sideline);
+  }
+
+ private:
+  template <bool kLower, bool kPanelStreams, class Sideline>
+  static HWY_INLINE void multiply_tiles(const Block<Sum> block, const Sideline& sideline) {
+    constexpr Tile<0> kSum00;
+    constexpr Tile<1> kSum01;
+    constexpr Tile<2> kSum10;
+    constexpr Tile<3> kSum11;
+    constexpr Tile<4> kA0;
+    constexpr Tile<5> kA1;
+    constexpr Tile<6> kB0;
+    constexpr Tile<7> kB1;
+
+    const size_t stride = block.stride * sizeof(Sum);
+    const auto each_sum = [&](const auto& visit) {
+      visit(kSum00, block.sums);
+      if constexpr (kLower) visit(kSum10, block.sums + kTileRows * block.stride);
+      visit(kSum01, block.sums + kTileColumns);
+      if constexpr (kLower) visit(kSum11, block.sums + kTileRows * block.stride + kTileColumns);
+    };
+    const auto load_panel = [](auto tile, const std::byte* from) {
+      kPanelStreams ? tile.stream(from) : tile.load(from);
+    };
+
+    each_sum(
+        [&](auto sum, Sum* place) { block.accumulate ? sum.load(place, stride) : sum.zero(); });
+    const std::byte* a = block.strip;
+    const std::byte* b = block.panel;
+    // Tiles are not renamed: a load waits for its tile's last use, so each comes as late as it can.
+    for (size_t step = 0; step < block.steps; ++step, a += kStepBytes, b += kStepBytes) {
+      kA0.load(a);
+      load_panel(kB0, b);
+      kSum00.add_product<Sum>(kA0, kB0);
+      if constexpr (kLower) {
+        kA1.load(a + kTileBytes);
+        kSum10.add_product<Sum>(kA1, kB0);
+      }
+      load_panel(kB1, b + kTileBytes);
+      kSum01.add_product<Sum>(kA0, kB1);
+      if constexpr (kLower) kSum11.add_product<Sum>(kA1, kB1);
+      sideline();
+    }
+    each_sum([&](auto sum, Sum* place) { sum.store(place, stride); });
+  }
+};
+
+using Bf16TileEngine = TileEngine<Bf16Encoding, float>;
+using Int8TileEngine = TileEngine<Int8Encoding<0>, int32_t>;
+
+}  // namespace amx::AMX_BACKEND

@@ -1,0 +1,68 @@
+// The tile instructions. GCC 12's intrinsics misstate which memory they read, so that the stores
+// which fill a tile or its configuration get dropped; these say "all of it".
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/packed_weights.h"
+
+namespace amx::AMX_BACKEND {
+
+template <int kTile>
+struct Tile {
+  static void zero() { asm volatile("tilezero %%tmm%c0" : : "i"(kTile)); }
+
+  static void load(const void* from, size_t stride = kTileRowBytes) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+
+  // For data that is used once: it does not push the other operand out of L1.
+  static void stream(const void* from) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(from), "r"(kTileRowBytes), "i"(kTile)
+                 : "memory");
+  }
+
+  static void store(void* to, size_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
+  }
+
+  // Sums in fp32 come from bf16 operands, and sums in int32 from int8.
+  template <class Sum, int kA, int kB>
+  static void add_product(Tile<kA> /*rows*/, Tile<kB> /*columns*/) {
+    if constexpr (std::is_same_v<Sum, float>) {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kTile), "i"(kA), "i"(kB));
+    } else {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kTile), "i"(kA), "i"(kB));
+    }
+  }
+};
+
+// Gives this thread eight full tiles. Any library may have set them otherwise, so every task makes
+// a session. Releasing them afterwards spares the kernel 8 KB at each context switch.
+class TileSession {
+ public:
+  TileSession() { asm volatile("ldtilecfg %0" : : "m"(kConfig) : "memory"); }
+  ~TileSession() { asm volatile("tilerelease" : : : "memory"); }
+  TileSession(const TileSession&) = delete;
+  TileSession& operator=(const TileSession&) = delete;
+
+ private:
+  struct alignas(64) Config {
+    uint8_t palette;
+    uint8_t start_row;
+    uint8_t reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+
+  static constexpr Config kConfig{.palette = 1,
+                                  .start_row = 0,
+                                  .reserved = {},
+                                  .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+                                  .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+};
+
+}  // namespace amx::AMX_BACKEND

@@ -1,0 +1,78 @@
+// Norm, one product for Q, K and V, the heads' norms and the rotary embedding.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/common/gemm.h"
+
+namespace amx::AMX_BACKEND {
+
+// `rotary` holds size / 2 cosines, then the sines.
+inline void norm_and_rotate(float* head, size_t size, Norm norm, const float* rotary) {
+  const size_t half = size / 2;
+  const Floats factor = splat(norm.gain != nullptr ? inverse_rms(head, size, norm.epsilon) : 1);
+  for_each_slot(half, [&](auto at) {
+    Floats a = at.load(head);
+    Floats b = at.load(head + half);
+    if (norm.gain != nullptr) {
+      a *= factor * at.load(norm.gain);
+      b *= factor * at.load(norm.gain + half);
+    }
+    const Floats cosine = at.load(rotary);
+    const Floats sine = at.load(rotary + half);
+    at.store(hn::NegMulAdd(b, sine, a * cosine), head);
+    at.store(hn::MulAdd(a, sine, b * cosine), head + half);
+  });
+}
+
+// The heads in `columns`, for `count` rows of x: those that `picked` lists, or else all.
+template <class Engine>
+void project_heads(const QkvJob& job, Range columns, const int64_t* picked, size_t count,
+                   const Context& context) {
+  const size_t size = job.heads.size;
+  const size_t keys_begin = job.heads.query_width();
+  const size_t values_begin = keys_begin + job.heads.kv_width() / 2;
+  const auto token_of = [=](size_t row) {
+    return picked != nullptr ? static_cast<size_t>(picked[row]) : row;
+  };
+
+  for_each_slab(count, [&](Range slab) {
+    Scratch scratch;
+    Operand<Engine> x(scratch, slab.size(), job.weights);
+    x.fill([&](size_t row) { return job.x[token_of(slab.begin + row)]; }, job.norm,
+           context.executor);
+
+    gemm(x, columns, std::lcm(size, kPanelColumns), context, [&](const auto product) {
+      const size_t row = slab.begin + product.row;
+      const size_t end = std::min(columns.end, product.columns.end);
+      for (size_t column = std::max(columns.begin, product.columns.begin); column < end;
+           column += size) {
+        const bool is_query = column < keys_begin;
+        float* head = is_query ? job.q[row] + column : job.kv[row] + (column - keys_begin);
+        const float* bias = job.bias != nullptr ? job.bias + column : nullptr;
+        for_each_slot(size, [&](auto at) {
+          const Floats y = product[column + at.index];
+          at.store(bias != nullptr ? y + at.load(bias) : y, head);
+        });
+        if (column < values_begin) {
+          norm_and_rotate(head, size, is_query ? job.query_norm : job.key_norm,
+                          job.rotary[token_of(row)]);
+        }
+      }
+    });
+  });
+}
+
+template <class Engine>
+void qkv(const QkvJob& job, const Context& context) {
+  const size_t queries = job.heads.query_width();
+  const size_t all = queries + job.heads.kv_width();
+  if (job.query_rows == nullptr) {
+    project_heads<Engine>(job, {0, all}, nullptr, job.x.rows, context);
+  } else {
+    project_heads<Engine>(job, {0, queries}, job.query_rows, job.q.rows, context);
+    project_heads<Engine>(job, {queries, all}, nullptr, job.x.rows, context);
+  }
+}
+
+}  // namespace amx::AMX_BACKEND

@@ -1,0 +1,100 @@
+// Vector vocabulary. Everything under common/ is compiled once for each back end, with its flags
+// and inside its own namespace, so that the linker cannot mix two instruction sets.
+#pragma once
+
+#include <hwy/highway.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#ifndef AMX_BACKEND
+#define AMX_BACKEND portable
+#endif
+
+namespace amx::AMX_BACKEND {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::CappedTag<float, 16> kF32;
+inline constexpr hn::RebindToSigned<decltype(kF32)> kI32;
+inline constexpr hn::RebindToUnsigned<decltype(kF32)> kU32;
+inline constexpr hn::Repartition<int16_t, decltype(kF32)> kI16;
+inline constexpr hn::Repartition<uint16_t, decltype(kF32)> kU16;
+inline constexpr hn::Repartition<int8_t, decltype(kF32)> kI8;
+inline constexpr hn::Repartition<uint8_t, decltype(kF32)> kU8;
+inline constexpr size_t kLanes = hn::MaxLanes(kF32);
+inline constexpr size_t kVectorBytes = kLanes * sizeof(float);
+
+using Floats = hn::Vec<decltype(kF32)>;
+using Ints = hn::Vec<decltype(kI32)>;
+
+HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
+HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
+HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
+
+// Raw bytes as the lanes of `tag`, and back.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_as(Tag tag, const std::byte* from) {
+  return hn::BitCast(tag, hn::LoadU(kU8, reinterpret_cast<const uint8_t*>(from)));
+}
+
+template <class Vector>
+HWY_INLINE void store_bytes(Vector value, std::byte* to) {
+  hn::StoreU(hn::BitCast(kU8, value), kU8, reinterpret_cast<uint8_t*>(to));
+}
+
+// One vector's place in a row. The last may be partial: it loads zeros and stores nothing past the
+// row's end.
+template <bool kWhole>
+struct Slot {
+  size_t index;
+  size_t count;
+
+  HWY_INLINE Floats load(const float* row) const {
+    return kWhole ? hn::LoadU(kF32, row + index) : hn::LoadN(kF32, row + index, count);
+  }
+  HWY_INLINE void store(Floats value, float* row) const {
+    kWhole ? hn::StoreU(value, kF32, row + index) : hn::StoreN(value, kF32, row + index, count);
+  }
+};
+
+template <class Visit>
+HWY_INLINE void for_each_slot(size_t size, const Visit& visit) {
+  size_t index = 0;
+  for (; index + kLanes <= size; index += kLanes) visit(Slot<true>{index, kLanes});
+  if (index < size) visit(Slot<false>{index, size - index});
+}
+
+// Calls visit(0) to visit(kCount - 1) with constants, so that arrays of vectors stay in registers.
+template <size_t kCount, class Visit>
+HWY_INLINE void unrolled(const Visit& visit) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) __attribute__((always_inline)) {
+    (visit(std::integral_constant<size_t, kIndex>()), ...);
+  }(std::make_index_sequence<kCount>());
+}
+
+// Calls visit with `count`, which is 1 to kMost, as a constant.
+template <size_t kMost, class Visit>
+HWY_INLINE void with_constant(size_t count, const Visit& visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, visit);
+  }
+  visit(std::integral_constant<size_t, kMost>());
+}
+
+// Each round interleaves the first half of the vectors with the second.
+HWY_INLINE void transpose(Floats (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (size_t span = 1; span < kLanes; span *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveWholeLower(kF32, square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kF32, square[i], square[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+}  // namespace amx::AMX_BACKEND

@@ -1,0 +1,82 @@
+// Threads come from the caller: the kernels start none.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <exception>
+#include <optional>
+
+namespace amx {
+
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Calls task(0) to task(count - 1), in any order and on any thread, and rethrows what they throw.
+  template <class Task>
+  void for_each(size_t count, const Task& task) const {
+    if (count == 1) {
+      task(0);
+    } else if (count > 1) {
+      run(count, [](const void* self, size_t i) { (*static_cast<const Task*>(self))(i); }, &task);
+    }
+  }
+
+ private:
+  virtual void run(size_t count, void (*call)(const void*, size_t), const void* task) const = 0;
+};
+
+// Carries an exception from a pool's thread back to the caller.
+class FirstError {
+ public:
+  template <class Work>
+  void guard(const Work& work) noexcept {
+    try {
+      work();
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr error_;
+};
+
+// Hands out task numbers in order, so that a thread which is held up simply takes fewer.
+class TaskQueue {
+ public:
+  explicit TaskQueue(size_t count) : count_(count) {}
+
+  std::optional<size_t> take() {
+    const size_t task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_ ? std::optional(task) : std::nullopt;
+  }
+
+  // Calls work(first task) on each thread that finds a task; it goes on to take() the others.
+  template <class Work>
+  void serve(const Executor& executor, const Work& work) {
+    executor.for_each(count_, [&](size_t) {
+      if (const std::optional<size_t> first = take()) work(*first);
+    });
+  }
+
+ private:
+  size_t count_;
+  std::atomic<size_t> next_ = 0;
+};
+
+// Calls task(0) to task(count - 1), started in that order.
+template <class Task>
+void run_in_order(const Executor& executor, size_t count, const Task& task) {
+  TaskQueue queue(count);
+  queue.serve(executor, [&](size_t first) {
+    for (std::optional<size_t> next = first; next; next = queue.take()) task(*next);
+  });
+}
+
+}  // namespace amx

@@ -1,0 +1,49 @@
+// Views of row-major matrices, and the index arithmetic that goes with them.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+namespace amx {
+
+inline constexpr size_t kCacheLine = 64;
+
+constexpr size_t ceil_div(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr size_t round_up(size_t value, size_t unit) { return ceil_div(value, unit) * unit; }
+constexpr size_t round_down(size_t value, size_t unit) { return value / unit * unit; }
+
+// A row stride of an odd number of cache lines, which spreads a column over all cache sets.
+template <class T>
+constexpr size_t spread_stride(size_t columns) {
+  return (ceil_div(columns * sizeof(T), kCacheLine) | 1) * kCacheLine / sizeof(T);
+}
+
+struct Range {
+  size_t begin = 0;
+  size_t end = 0;
+
+  constexpr size_t size() const { return end - begin; }
+
+  // The part that starts at `first` and holds at most `count` items.
+  constexpr Range piece(size_t first, size_t count) const {
+    return {first, first + count < end ? first + count : end};
+  }
+};
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  size_t rows = 0;
+  size_t columns = 0;
+  size_t stride = columns;
+
+  T* operator[](size_t row) const { return data + row * stride; }
+
+  operator Matrix<const T>() const
+    requires(!std::is_const_v<T>)
+  {
+    return {data, rows, columns, stride};
+  }
+};
+
+}  // namespace amx

@@ -1,0 +1,80 @@
+#include "ops/operator.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace amx {
+namespace {
+
+template <class Sizes>
+std::string describe(const Sizes& shape) {
+  std::string text;
+  for (const size_t size : shape) {
+    text += join(text.empty() ? "" : ", ", size == Call::kAny ? "any" : std::to_string(size));
+  }
+  return join("[", text, "]");
+}
+
+}  // namespace
+
+size_t Attributes::count(const char* name) const {
+  constexpr int64_t kMost = int64_t{1} << 30;  // The product of two cannot overflow.
+  const auto value = get<int64_t>(name);
+  require(value >= 1 && value <= kMost, "attribute ", name, " is ", value, ", outside 1 to ",
+          kMost);
+  return value;
+}
+
+float Attributes::magnitude(const char* name) const {
+  const auto value = get<float>(name);
+  require(std::isfinite(value) && value >= 0, "attribute ", name, " is ", value,
+          ", and must be finite and not negative");
+  return value;
+}
+
+Heads Attributes::heads() const {
+  const Heads heads{count("heads"), count("kv_heads"), count("head_dim")};
+  require(heads.queries % heads.keys == 0, "heads (", heads.queries,
+          ") must be a multiple of kv_heads (", heads.keys, ")");
+  require(heads.size % 2 == 0, "head_dim is ", heads.size, ", and must be even");
+  return heads;
+}
+
+bool Call::has(size_t input) const {
+  const bool present = input < context_.GetInputCount() && context_.GetInput(input) != nullptr;
+  require(present || inputs_[input].presence == kOptional, inputs_[input].name, " is missing");
+  return present;
+}
+
+std::vector<size_t> Call::checked_shape(size_t input,
+                                        std::initializer_list<size_t> expected) const {
+  const auto info = context_.GetInput(input).GetTensorTypeAndShapeInfo();
+  require(info.GetElementType() == inputs_[input].type, inputs_[input].name, " has the wrong type");
+  const std::vector<int64_t> dimensions = info.GetShape();
+  std::vector<size_t> shape(dimensions.begin(), dimensions.end());
+  const auto fits = [](size_t size, size_t wanted) { return wanted == kAny || size == wanted; };
+  if (!std::ranges::equal(shape, expected, fits)) {
+    throw std::invalid_argument(join(inputs_[input].name, " has the shape ", describe(shape),
+                                     ", and must be ", describe(expected)));
+  }
+  return shape;
+}
+
+PackedWeights Call::weights(size_t input, bool gated) const {
+  const PackedWeights weights(std::as_bytes(vector<uint8_t>(input)));
+  require(weights.gated == gated, inputs_[input].name, gated ? " must" : " must not",
+          " be packed as gated");
+  return weights;
+}
+
+std::span<const int64_t> Call::row_indices(size_t input, size_t rows) const {
+  const std::span<const int64_t> indices = vector<int64_t>(input);
+  require(!has(input) || !indices.empty(), inputs_[input].name, " is empty");
+  for (const int64_t index : indices) {
+    require(static_cast<size_t>(index) < rows, inputs_[input].name, " holds ", index,
+            ", and there are ", rows, " rows");
+  }
+  return indices;
+}
+
+}  // namespace amx

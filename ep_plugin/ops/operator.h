@@ -1,0 +1,116 @@
+// What an operator is written with. An operator is a class with
+//
+//   kName, and the Ports kInputs and kOutputs;
+//   a constructor from Attributes;
+//   void compute(const Call&) const;   which many threads may call at once
+//
+// It reports bad input by throwing. docs/operators.md is the specification.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "ops/machine.h"
+#include "ops/ort.h"
+
+namespace amx {
+
+inline constexpr auto kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+inline constexpr auto kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+inline constexpr auto kInt64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+inline constexpr auto kPacked = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
+
+enum Presence : uint8_t { kRequired, kOptional };
+
+struct Port {
+  const char* name;
+  ONNXTensorElementDataType type = kFloat;
+  Presence presence = kRequired;
+};
+
+class Attributes {
+ public:
+  explicit Attributes(const OrtKernelInfo* info) : info_(info) {}
+
+  template <class T>
+  std::optional<T> find(const char* name) const {
+    try {
+      if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+        return info_.GetAttributes<int64_t>(name);
+      } else {
+        return info_.GetAttribute<T>(name);
+      }
+    } catch (const Ort::Exception&) {
+      return std::nullopt;
+    }
+  }
+
+  template <class T>
+  T get(const char* name) const {
+    const std::optional<T> value = find<T>(name);
+    if (!value)
+      throw std::invalid_argument(join("attribute ", name, " is missing, or of another type"));
+    return *value;
+  }
+
+  size_t count(const char* name) const;     // at least 1
+  float magnitude(const char* name) const;  // finite, and not negative
+  Heads heads() const;
+
+  Machine machine() const { return Machine(Ort::Logger(info_.GetLogger())); }
+
+ private:
+  Ort::ConstKernelInfo info_;
+};
+
+// One run of one node. Every accessor checks the shape, and an absent optional input is empty.
+class Call {
+ public:
+  static constexpr size_t kAny = ~size_t{0};
+
+  Call(OrtKernelContext* context, std::span<const Port> inputs)
+      : context_(context), inputs_(inputs) {}
+
+  OrtKernelContext* context() const { return context_.GetOrtKernelContext(); }
+
+  bool has(size_t input) const;
+
+  template <class T = float>
+  Matrix<const T> matrix(size_t input, size_t rows = kAny, size_t columns = kAny) const {
+    if (!has(input)) return {};
+    const std::vector<size_t> shape = checked_shape(input, {rows, columns});
+    return {context_.GetInput(input).GetTensorData<T>(), shape[0], shape[1]};
+  }
+
+  template <class T = float>
+  std::span<const T> vector(size_t input, size_t size = kAny) const {
+    if (!has(input)) return {};
+    return {context_.GetInput(input).GetTensorData<T>(), checked_shape(input, {size})[0]};
+  }
+
+  PackedWeights weights(size_t input, bool gated = false) const;
+
+  // Indices into `rows` rows; not empty, if present.
+  std::span<const int64_t> row_indices(size_t input, size_t rows) const;
+
+  template <class T = float>
+  T* output(size_t index, std::initializer_list<size_t> shape) const {
+    return context_.GetOutput(index, std::vector<int64_t>(shape.begin(), shape.end()))
+        .GetTensorMutableData<T>();
+  }
+
+  Matrix<float> output_matrix(size_t index, size_t rows, size_t columns) const {
+    return {output(index, {rows, columns}), rows, columns};
+  }
+
+ private:
+  std::vector<size_t> checked_shape(size_t input, std::initializer_list<size_t> expected) const;
+
+  Ort::KernelContext context_;
+  std::span<const Port> inputs_;
+};
+
+}  // namespace amx
