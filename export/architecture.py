@@ -57,12 +57,12 @@ def read_architecture(stored: Config) -> Architecture:
     # Older configs spell rope_parameters as rope_theta and rope_scaling.
     rope = config.get("rope_scaling") or config.get("rope_parameters", {})
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise AmxError(f"these rope_parameters are not supported: {rope}")
+        raise AmxError(f"These rope_parameters are not supported: {rope}")
     config |= _without_nulls(rope)
 
     for option, implemented in _IMPLEMENTED.items():
         if option in config and config[option] not in implemented:
-            raise AmxError(f"the config's {option} is not supported: {config[option]}")
+            raise AmxError(f"The config's {option} is not supported: {config[option]}")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     config = {"head_dim": hidden // heads, "num_key_value_heads": heads} | config
     head_dim, kv_heads = _size(config, "head_dim"), _size(config, "num_key_value_heads")
@@ -96,7 +96,7 @@ def _family(config: Config) -> str:
     known = [family.capitalize() + kind for kind in _CLASS_ENDINGS]
     if family not in _FAMILIES or any(name not in known for name in classes):
         raise AmxError(
-            f"the architecture {classes} (model_type {family}) is not supported: only Qwen3, "
+            f"The architecture {classes} (model_type {family}) is not supported: only Qwen3, "
             "Qwen2 and Llama are, as a causal model, a sequence classifier or a bare decoder"
         )
     return family
@@ -104,10 +104,10 @@ def _family(config: Config) -> str:
 
 def _refuse_sliding_window(config: Config) -> None:
     if config.get("use_sliding_window"):
-        raise AmxError("a sliding window (use_sliding_window) is not supported")
+        raise AmxError("A sliding window (use_sliding_window) is not supported")
     for kind in _listed(config.get("layer_types")):
         if kind != "full_attention":
-            raise AmxError(f"the config's layer_types hold {kind}, which is not supported")
+            raise AmxError(f"The config's layer_types hold {kind}, which is not supported")
 
 
 def _rotary_frequencies(config: Config, head_dim: int) -> Floats:
@@ -127,7 +127,7 @@ def _rotary_frequencies(config: Config, head_dim: int) -> Floats:
         slow, fast = _positive(config, "low_freq_factor"), _positive(config, "high_freq_factor")
         kept = np.interp(turns, [slow, fast], [0, 1])
         return np.asarray(frequencies * (kept + (1 - kept) / _positive(config, "factor")), "f4")
-    raise AmxError(f"the RoPE type {rope_type} is not supported: default, linear and llama3 are")
+    raise AmxError(f"The RoPE type {rope_type} is not supported: default, linear and llama3 are")
 
 
 def _without_nulls(config: Config) -> dict[str, Any]:
@@ -141,12 +141,12 @@ def _listed(value: object) -> list[object]:
 def _size(config: Config, key: str) -> int:
     value = config.get(key)
     if type(value) is not int or not 0 < value <= 2**24:
-        raise AmxError(f"the config's {key} must be an integer from 1 to 2**24, not {value!r}")
+        raise AmxError(f"The config's {key} must be an integer from 1 to 2**24, not {value!r}")
     return value
 
 
 def _positive(config: Config, key: str) -> float:
     value = config.get(key)
     if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise AmxError(f"the config's {key} must be a positive number, not {value!r}")
+        raise AmxError(f"The config's {key} must be a positive number, not {value!r}")
     return float(value)

@@ -32,8 +32,8 @@ class Checkpoint:
 
     @property
     def is_classifier(self) -> bool:
-        classes = self.config.get("architectures")
-        return "Classification" in str(classes) if classes else SCORE_HEAD in self.tensors
+        declared = "Classification" in str(self.config.get("architectures"))
+        return declared or SCORE_HEAD in self.tensors
 
     @property
     def score_rows(self) -> int:
@@ -47,18 +47,18 @@ class Checkpoint:
     def tokenizer_file(self) -> Path:
         if (file := self.find(TOKENIZER_FILE)) is None:
             raise AmxError(
-                f"labels and templates need the tokenizer, and {self.sources[0].name} has no "
+                f"Labels and templates need the tokenizer, and {self.sources[0].name} has no "
                 f"{TOKENIZER_FILE}: save it there with the tokenizer's save_pretrained"
             )
         return file
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self.tensors:
-            raise AmxError(f"the tensor {name} is missing from {self.sources[0].name}")
+            raise AmxError(f"The tensor {name} is missing from {self.sources[0].name}")
         tensor = self.tensors[name]
         if tensor.shape != shape:
             raise AmxError(
-                f"the tensor {name} has shape {list(tensor.shape)}, "
+                f"The tensor {name} has shape {list(tensor.shape)}, "
                 f"where the config gives {list(shape)}"
             )
         self.taken.add(name)
@@ -75,7 +75,7 @@ def open_checkpoint(model: StrPath, base: StrPath | None, revision: str | None) 
     if (source.folder / ADAPTER_CONFIG_FILE).exists():
         return _open_adapter(source, base)
     if base is not None:
-        raise AmxError(f"only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
+        raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
     return _open_model(source)
 
 
@@ -122,8 +122,8 @@ def _open_adapter(source: Source, base: StrPath | None) -> Checkpoint:
 def _locate_base(options: dict[str, Any]) -> Source:
     name = options.get("base_model_name_or_path")
     if not name:
-        raise AmxError("the adapter does not name its base model: give it with --base")
+        raise AmxError("The adapter does not name its base model: give it with --base")
     try:
         return locate(str(name), None if Path(str(name)).is_dir() else options.get("revision"))
     except AmxError as error:
-        raise AmxError(f"give the adapter's base model with --base: {error}") from error
+        raise AmxError(f"Give the adapter's base model with --base: {error}") from error

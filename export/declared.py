@@ -45,10 +45,10 @@ def declared_answers(checkpoint: Checkpoint) -> list[Any] | None:
 def check_embedder(checkpoint: Checkpoint) -> None:
     """Refuse an embedder that was trained to do more, or other, than take its last token."""
     if checkpoint.find("2_Dense/config.json"):
-        raise AmxError("an embedder with a Dense module (2_Dense) is not supported")
+        raise AmxError("An embedder with a Dense module (2_Dense) is not supported")
     if file := checkpoint.find("1_Pooling/config.json"):
         pooling = read_json(file)
         modes = [key for key, value in pooling.items() if key.startswith("pooling_mode_") and value]
         mode = pooling.get("pooling_mode", " and ".join(modes))
         if mode not in ("lasttoken", ["lasttoken"], "pooling_mode_lasttoken"):
-            raise AmxError(f"the embedder's pooling, {mode}, is not supported: only lasttoken is")
+            raise AmxError(f"The embedder's pooling, {mode}, is not supported: only lasttoken is")

@@ -34,27 +34,37 @@ def choose_head(
     if labels and not (
         isinstance(labels, Mapping) and all(isinstance(s, str) for s in (*labels, *labels.values()))
     ):
-        raise AmxError(f"labels must map each label's name to its token, as strings, not {labels}")
-    if task is None and not labels and (task := declared.declared_task(checkpoint)):
-        notice(f"Exporting for the task that the checkpoint declares: {task}")
-    task = task or "classify"
+        raise AmxError(f"Labels must map each label's name to its token, as strings, not {labels}")
+    if task is None:
+        task = _default_task(checkpoint, labels, template)
     if task not in TASKS:
-        raise AmxError(f"the task must be one of {', '.join(TASKS)}, not {task!r}")
+        raise AmxError(f"The task must be one of {', '.join(TASKS)}, not {task!r}")
 
     if task == "embed":
         if labels:
-            raise AmxError("an embedder has no labels")
+            raise AmxError("An embedder has no labels")
         declared.check_embedder(checkpoint)
         return Head(task, template)
     if checkpoint.is_classifier and labels:
-        raise AmxError("labels are for a causal model, and this checkpoint has a head of its own")
+        raise AmxError("Labels are for a causal model, and this checkpoint has a head of its own")
     if checkpoint.is_classifier:
         head = _score_head(checkpoint, task, template)
     else:
         head = _token_head(checkpoint, task, labels, template)
     if task == "rerank" and len(head.names) > 2:
-        raise AmxError(f"a reranker has one logit or two labels, not {len(head.names)}")
+        raise AmxError(f"A reranker has one logit or two labels, not {len(head.names)}")
     return head
+
+
+def _default_task(
+    checkpoint: Checkpoint, labels: Mapping[str, str] | None, template: str | None
+) -> str:
+    task = declared.declared_task(checkpoint)
+    # Labels make a classifier of any causal model, but for a reranker's, which judge a pair.
+    if task is None or (labels and (task == "embed" or "{text}" in (template or ""))):
+        return "classify"
+    notice(f"Exporting for the task that the checkpoint declares: {task}")
+    return task
 
 
 def _score_head(checkpoint: Checkpoint, task: str, template: str | None) -> Head:
@@ -62,11 +72,11 @@ def _score_head(checkpoint: Checkpoint, task: str, template: str | None) -> Head
     unnamed = {str(index): f"LABEL_{index}" for index in range(checkpoint.score_rows)}
     id2label = config.get("id2label") or unnamed
     if not isinstance(id2label, dict) or set(id2label) != set(map(str, range(len(id2label)))):
-        raise AmxError(f"the config's id2label must name the ids from 0 up: {id2label}")
+        raise AmxError(f"The config's id2label must name the ids from 0 up: {id2label}")
     names = tuple(str(id2label[str(index)]) for index in range(len(id2label)))
     pad_id = config.get("pad_token_id")
     if not isinstance(pad_id, int | None):
-        raise AmxError(f"the config's pad_token_id must be an integer, not {pad_id!r}")
+        raise AmxError(f"The config's pad_token_id must be an integer, not {pad_id!r}")
     weights = checkpoint.take(SCORE_HEAD, len(names), checkpoint.architecture.hidden)
     if task == declared.named_task(checkpoint) == "rerank" and template is None:
         template = _published_template()
@@ -79,19 +89,19 @@ def _token_head(
     architecture = checkpoint.architecture
     if task == "classify" and not labels:
         raise AmxError(
-            "this checkpoint has no classification head: name a token for each label "
+            "This checkpoint has no classification head: name a token for each label "
             "(--label NAME=TOKEN, with --template), or another --task"
         )
     tokenizer = load_tokenizer(checkpoint.tokenizer_file())
     tokens = dict(labels or _reranker_labels(checkpoint, tokenizer))
     if task == "rerank" and template is None:
         if architecture.family != "qwen3" or list(tokens.values()) != ["no", "yes"]:
-            raise AmxError("this reranker needs a template with {query} and {document}")
+            raise AmxError("This reranker needs a template with {query} and {document}")
         template = _published_template()
 
     ids = [_token_id(tokenizer, token, architecture.vocab_size) for token in tokens.values()]
     if len(set(ids)) < max(len(ids), 2):
-        raise AmxError(f"give two labels or more, each with a token of its own, not {tokens}")
+        raise AmxError(f"Give two labels or more, each with a token of its own, not {tokens}")
     whole = checkpoint.take(LM_HEAD, architecture.vocab_size, architecture.hidden)
     rows = whole.read()[ids]
     return Head(task, template, Tensor(rows.shape, lambda: rows), tuple(tokens), tokens)
@@ -101,7 +111,7 @@ def _reranker_labels(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, 
     if (ids := declared.declared_answers(checkpoint)) is None:
         return QWEN3_RERANKER_LABELS
     if not all(isinstance(id, int) and 0 <= id < tokenizer.get_vocab_size() for id in ids):
-        raise AmxError(f"a reranker needs a false_token_id and a true_token_id, not {ids}")
+        raise AmxError(f"A reranker needs a false_token_id and a true_token_id, not {ids}")
     return {"no": tokenizer.decode(ids[:1]), "yes": tokenizer.decode(ids[1:])}
 
 
@@ -114,7 +124,7 @@ def _token_id(tokenizer: Tokenizer, token: str, vocab_size: int) -> int:
     ids: list[int] = tokenizer.encode(token, add_special_tokens=False).ids
     if len(ids) != 1:
         pieces = [tokenizer.decode([id]) for id in ids]
-        raise AmxError(f"a label must be one token, and {token!r} is {len(ids)}: {pieces}")
+        raise AmxError(f"A label must be one token, and {token!r} is {len(ids)}: {pieces}")
     if ids[0] >= vocab_size:
-        raise AmxError(f"the token {token!r} lies outside the model's vocabulary")
+        raise AmxError(f"The token {token!r} lies outside the model's vocabulary")
     return ids[0]

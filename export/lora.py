@@ -37,7 +37,7 @@ def check_adapter(options: Mapping[str, Any]) -> None:
     ]
     if refused:
         raise AmxError(
-            f"an adapter with {refused[0]} = {options.get(refused[0])} is not supported, only "
+            f"An adapter with {refused[0]} = {options.get(refused[0])} is not supported, only "
             "plain and rank-stabilised LoRA: merge it with PEFT's merge_and_unload first"
         )
 
@@ -55,19 +55,19 @@ def merge_adapter(
         else:  # Saved whole: the head, a norm, a bias or a resized embedding.
             name = name.removeprefix("model.").replace(".base_layer", "")
             if name not in base and name != "score.weight":
-                raise AmxError(f"the adapter holds {stored_name}, which its base model lacks")
+                raise AmxError(f"The adapter holds {stored_name}, which its base model lacks")
             changed[name] = tensor
 
     for module, pair in factors.items():
         name = f"{module.removeprefix('model.')}.weight"
         weight = changed.get(name) or base.get(name)
         if weight is None:
-            raise AmxError(f"the adapter changes {module}, which its base model lacks")
+            raise AmxError(f"The adapter changes {module}, which its base model lacks")
         changed[name] = _merged(module, weight, pair, options)
 
     for name in _promised(base, options):
         if name not in changed:
-            raise AmxError(f"the adapter's config promises {name}, which is missing from its file")
+            raise AmxError(f"The adapter's config promises {name}, which is missing from its file")
     return changed
 
 
@@ -105,9 +105,9 @@ def _for_module(module: str, options: Mapping[str, Any], key: str, patterns_key:
                 value = special
                 break
         except re.error as error:
-            raise AmxError(f"the adapter's {patterns_key} holds {pattern!r}: {error}") from error
+            raise AmxError(f"The adapter's {patterns_key} holds {pattern!r}: {error}") from error
     if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise AmxError(f"the adapter's {key} must be a positive number, not {value!r}")
+        raise AmxError(f"The adapter's {key} must be a positive number, not {value!r}")
     return value
 
 

@@ -27,13 +27,13 @@ def locate(model: StrPath, revision: str | None = None) -> Source:
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
-            raise AmxError(f"a revision applies to a model on the hub, and {model} is a folder")
+            raise AmxError(f"A revision applies to a model on the hub, and {model} is a folder")
         return Source(str(path.absolute()), path.absolute())
     if path.exists():
         raise AmxError(f"{model} is a file: name the checkpoint's folder")
     name = str(model)
     if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise AmxError(f"there is no folder {model}")
+        raise AmxError(f"There is no folder {model}")
     folder = _snapshot(name, revision, [*_DESCRIPTIONS, *TOKENIZER_FILES])
     return Source(name, folder, commit=folder.name)
 

@@ -56,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise AmxError(f"cannot read {path}: {error.strerror}") from error
+        raise AmxError(f"Cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise AmxError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -87,9 +87,9 @@ def read_manifest(folder: StrPath) -> Manifest:
     for field in fields:
         kind: Any = dict | None if field.name == "labels" else field.type
         if not isinstance(stored[field.name], kind):
-            raise AmxError(f"the manifest of {folder} has a bad {field.name}")
+            raise AmxError(f"The manifest of {folder} has a bad {field.name}")
     if "task" not in stored:
-        raise AmxError(f"the manifest of {folder} has no task")
+        raise AmxError(f"The manifest of {folder} has no task")
     return Manifest(**{field.name: stored[field.name] for field in fields})
 
 
@@ -134,7 +134,7 @@ def replacing(output_dir: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[
             else:
                 staged.rename(target)
     except OSError as error:
-        raise AmxError(f"cannot write {output_dir}: {error}") from error
+        raise AmxError(f"Cannot write {output_dir}: {error}") from error
 
 
 def _check_replaceable(target: Path, sources: Iterable[StrPath]) -> None:
@@ -177,7 +177,7 @@ def _workspace(target: Path) -> Iterator[Path]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise AmxError(f"another process is writing {target}") from None
+            raise AmxError(f"Another process is writing {target}") from None
         try:
             _clear(workspace, target)
             yield workspace

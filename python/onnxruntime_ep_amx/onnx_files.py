@@ -33,7 +33,7 @@ def save_model(model: ir.Model, folder: Path) -> Path:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise AmxError(
-            f"no space left on the disk: the model needs {needed / 1e6:,.1f} MB, "
+            f"No space left on the disk: the model needs {needed / 1e6:,.1f} MB, "
             f"and {free / 1e6:,.1f} MB are free"
         )
     for value in model.graph.initializers.values():
@@ -60,7 +60,7 @@ def load_model(path: StrPath) -> ir.Model:
     try:
         model = ir.load(path, format="protobuf")
     except OSError as error:
-        raise AmxError(f"cannot read {path}: {error.strerror}") from error
+        raise AmxError(f"Cannot read {path}: {error.strerror}") from error
     except (DecodeError, ir.serde.SerdeError) as error:
         raise AmxError(f"{path} is not an ONNX model") from error
     if not model.graph.outputs:
@@ -96,6 +96,6 @@ def _check_external(tensor: ir.ExternalTensor, model_path: Path) -> None:
     if location.is_absolute() or ".." in location.parts or not any(map(file.is_relative_to, homes)):
         raise AmxError(f"{model_path} names weights outside its folder: {location}")
     if not file.is_file():
-        raise AmxError(f"the weights of {model_path} are missing: {location}")
+        raise AmxError(f"The weights of {model_path} are missing: {location}")
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise AmxError(f"the weights of {model_path} are cut short: {location}")
+        raise AmxError(f"The weights of {model_path} are cut short: {location}")

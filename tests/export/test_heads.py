@@ -106,6 +106,21 @@ def test_a_bare_copy_is_known_by_its_name(tmp_path, out, name, options, task, te
     assert (read_manifest(out).task, read_manifest(out).template) == (task, template)
 
 
+@pytest.mark.parametrize(
+    ("name", "template", "task"),
+    [
+        ("Qwen3-Embedding", None, "classify"),
+        ("Qwen3-Reranker", "{text}", "classify"),
+        ("Qwen3-Reranker", None, "rerank"),
+    ],
+    ids=range(3),
+)
+def test_labels_on_a_known_checkpoint(causal, out, name, template, task):
+    known, labels = causal.rename(causal.with_name(name)), {"off": "no", "on": "yes"}
+    export_model(known, out, labels=labels, template=template, fuse=False)
+    assert read_manifest(out).task == task
+
+
 def test_a_hub_name_brings_only_what_is_needed(causal, tmp_path, out, monkeypatch):
     add_module(causal, "1_Pooling", **LAST_TOKEN)
     for unwanted in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"):
@@ -159,7 +174,7 @@ def test_another_kind_of_embedder_is_refused(causal, out, module, config, cause)
         ("classifier", {"weights": "int4"}, "int4"),
         ("classifier", {"weights": "int8", "fuse": False}, "fused"),
         ("classifier", {"max_tokens": 0}, "max_tokens"),
-        ("classifier", {"base": "other"}, "only an adapter"),
+        ("classifier", {"base": "other"}, "Only an adapter"),
         ("classifier", {"revision": "main"}, "is a folder"),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_foreign_folder_or_the_source_is_never_overwritten(
     for source, output, cause in [
         (classifier, causal, "neither empty nor an exported model"),
         (classifier, causal / "config.json", "is a file"),
-        (classifier, causal / "config.json/below", "cannot write"),
+        (classifier, causal / "config.json/below", "Cannot write"),
         (classifier, classifier, "holds the source"),
         (nested, out, "holds the source"),
     ]:
@@ -109,14 +109,14 @@ def test_a_failed_write_leaves_the_old_model(classifier, tmp_path, out, old, mis
     limit = (whole / "model.onnx_data").stat().st_size - missing_bytes
     preamble = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
     result = export_in_a_process(preamble, classifier, out)
-    assert f"AmxError: cannot write {out}" in result.stderr and "File too large" in result.stderr
+    assert f"AmxError: Cannot write {out}" in result.stderr and "File too large" in result.stderr
     assert contents(out) == old
     assert list(out.parent.glob("*out*")) == [out]
 
 
 def test_a_full_disk_is_refused_before_writing(classifier, out, old, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    with pytest.raises(AmxError, match=r"no space left .* 0\.1 MB are free"):
+    with pytest.raises(AmxError, match=r"No space left .* 0\.1 MB are free"):
         export_model(classifier, out, fuse=False)
     assert contents(out) == old
 
@@ -132,7 +132,7 @@ def test_a_session_keeps_serving_the_old_model(classifier, tmp_path, out):
 def test_two_exports_do_not_write_one_folder(classifier, out):
     with replacing(out) as staged:
         (staged / "first").touch()
-        with pytest.raises(AmxError, match="another process"):
+        with pytest.raises(AmxError, match="Another process"):
             export_model(classifier, out, fuse=False)
     assert (out / "first").exists()
 
