@@ -4,10 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/packed_weights.h"
 
-namespace amx::AMX_BACKEND {
+namespace amx {
 
 template <int kTile>
 struct Tile {
@@ -65,4 +66,4 @@ class TileSession {
                                   .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
-}  // namespace amx::AMX_BACKEND
+}  // namespace amx
