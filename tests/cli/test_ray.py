@@ -18,8 +18,9 @@ TEXTS = [f"the movie {index} was good" for index in range(40)]
 
 
 @pytest.fixture(scope="module")
-def ray():
+def ray(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # Ray keeps files there.
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Despite its name: loopback only.
         import ray

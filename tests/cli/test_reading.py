@@ -47,6 +47,7 @@ def test_cells_stay_as_typed(read):
         (saved(delimiter="|"), []),
         (saved(quoting=csv.QUOTE_ALL), []),
         (saved(doublequote=False, escapechar="\\"), []),
+        (saved(delimiter="|").replace("|", "| "), []),
         ("\ufeff" + CLEAN, []),
         (CLEAN.replace("\n", "\r\n"), []),
         (CLEAN.replace("\n", "\r", 1), []),

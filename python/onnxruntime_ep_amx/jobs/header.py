@@ -19,6 +19,7 @@ class Header(NamedTuple):
     separator: str
     start: int  # The number of lines above it.
     end: int
+    spaced: bool  # Whether a space follows each separator, as when a file is typed.
 
     @property
     def width(self) -> int:
@@ -47,7 +48,8 @@ def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[Header]:
     start = widest_above = 0
     with suppress(csv.Error):  # A cell too long to be a name: the header is not below it.
         for cells in reader:
-            row = Header(cells, separator, start, reader.line_num)
+            spaced = 0 < lines[start].count(f"{separator} ") == len(cells) - 1
+            row = Header(cells, separator, start, reader.line_num, spaced)
             if row.width and (widest_above <= 1 or widest_above < row.width):
                 yield row
             start, widest_above = row.end, max(widest_above, row.width) if row.width else 0

@@ -84,7 +84,7 @@ def _open_text(path: Path, encoding: str) -> IO[str]:
 def _text(database: Database, text: IO[str], copy: IO[str], source: Source) -> Table:
     path, column = source.path, source.columns[-1]
     head = list(islice(text, _HEAD_LINES))
-    if "\0" in "".join(head[:1]):  # UTF-16 with no byte-order mark decodes without an error.
+    if "\0" in "".join(head)[:2]:  # UTF-16 with no byte-order mark decodes without an error.
         raise UnicodeError
     file, format = address(copy), format_of(path)
     if format is None and source.lines and path.suffix.lower() != ".json":
@@ -138,8 +138,9 @@ def _json(database: Database, file: Path, column: str) -> Table:
 
 
 def _delimited(database: Database, file: Path, header: Header, format: Format) -> Table:
-    columns = [Column(name, f"c{index}", f"c{index}") for index, name in enumerate(header.names)]
-    cells = [column.text for column in columns]
+    cells = [f"c{index}" for index in range(len(header.names))]
+    values = [f"regexp_replace({cell}, '^ ', '')" for cell in cells] if header.spaced else cells
+    columns = list(map(Column, header.names, values, values))
 
     def read(quoting: str) -> Table:
         source = f"""read_csv(
@@ -167,4 +168,6 @@ def _cause(error: duckdb.Error) -> str:
     """DuckDB's message, without its advice on options that our users cannot set."""
     message = re.split(r"Possible (?:fix|Solution)|Try |\n\n|\n +file =", str(error))[0]
     message = re.sub(r"""^[\w ]+ Error: | (?:in )?file ["']/proc/self/fd/\d+["']""", "", message)
+    # Its count for JSON leaves out empty lines, and runs one ahead.
+    message = re.sub(r", at byte \d+ in (?:line|record/value)", " near record", message)
     return "; ".join(line.strip()[:200] for line in message.splitlines() if line.strip())
