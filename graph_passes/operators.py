@@ -20,13 +20,13 @@ ELEMENT_TYPES = {
     "int32": onnx.TensorProto.INT32,
 }
 
-_schemas: list[OpSchema] = []
+SCHEMAS: list[OpSchema] = []
 
 
 @functools.cache
 def register_schemas() -> None:
     """Let ONNX's checker and shape inference know the operators."""
-    for schema in _schemas:
+    for schema in SCHEMAS:
         onnx.defs.register_schema(schema)
 
 
@@ -88,7 +88,7 @@ def _operator(
             ],
         )
         schema.set_type_and_shape_inference_function(infer)
-        _schemas.append(schema)
+        SCHEMAS.append(schema)
 
     return define
 

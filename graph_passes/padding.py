@@ -74,7 +74,13 @@ def _token_stream(probe: Probe) -> set[ir.Value]:
         if not strangers:
             stream.update(node.outputs)
         elif len(dims(strangers[0])) != 2 or node.op_type not in ("Linear", "RmsNorm"):
-            raise NotFusable("a layer holds more than attention and a SiLU-gated MLP", strangers[0])
+            between = ancestors(strangers[:1], stop_at=stream) - stream
+            kinds = sorted({maker.op_type for x in between if (maker := x.producer())})
+            raise NotFusable(
+                "a layer may hold only RMSNorm, attention and a SiLU-gated MLP without biases, "
+                f"and one has {', '.join(kinds[:8])} left over",
+                strangers[0],
+            )
     return stream
 
 

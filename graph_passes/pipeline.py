@@ -12,6 +12,7 @@ from .attention import fuse_attention
 from .embedding import narrow_embedding
 from .gated_mlp import fuse_gated_mlp
 from .head import fuse_head
+from .idle_nodes import remove_idle_nodes
 from .inputs import find_inputs
 from .last_layer import pool_last_layer
 from .linear import fuse_linear
@@ -25,7 +26,7 @@ from .rewriting import DOMAIN
 from .rms_norm import fuse_rms_norm
 from .rotary import fuse_rotary
 from .shapes import trace_shapes
-from .standardize import merge_duplicates, remove_idle_casts, standardize
+from .standardize import merge_duplicates, standardize
 from .unit_length import fuse_unit_length
 from .weight_packing import WEIGHT_FORMATS, pack_weights
 
@@ -53,10 +54,10 @@ def fuse(
     inputs = find_inputs(graph)
     declared = {value: value.shape for value in graph.inputs}
     trace_shapes(model, inputs)
-    remove_idle_casts(model)
+    probe = Probe(graph, inputs, min(max_length, MAX_RUN_TOKENS))
+    remove_idle_nodes(model, probe)
     merge_duplicates(model)
 
-    probe = Probe(graph, inputs, min(max_length, MAX_RUN_TOKENS))
     model.opset_imports[DOMAIN] = VERSION
     fuse_rms_norm(model)
     fuse_unit_length(model)
@@ -105,4 +106,4 @@ def _infer_shapes(model: ir.Model, declared: dict[ir.Value, ir.Shape | None]) ->
         for value in node.outputs:
             value.shape = None
     register_schemas()
-    common.ShapeInferencePass(data_prop=False)(model)
+    common.ShapeInferencePass(check_type=False, data_prop=False)(model)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 
+import numpy as np
 import onnx_ir as ir
 
 from .constants import reader
@@ -57,11 +58,13 @@ def leftovers(graph: ir.Graph) -> list[ir.Node]:
 
 def _theta(table: ir.Node) -> float | None:
     """Read off the highest frequencies, which RoPE scaling leaves alone or scales alike."""
-    frequencies = reader(operand(table, 1))().tolist()
-    step = len(frequencies) // 4
-    if not step or not 0 < frequencies[step] < frequencies[0]:
+    frequencies = reader(operand(table, 1))()
+    # The power below magnifies the error of a table that was rounded to 16 bits.
+    is_rounded = not (frequencies.view(np.uint32) % 2**13).any()
+    step = max(1, len(frequencies) // 4) if is_rounded else 1
+    if step >= len(frequencies) or not 0 < frequencies[step] < frequencies[0]:
         return None
-    return float((frequencies[0] / frequencies[step]) ** (len(frequencies) / step))
+    return float(np.float64(frequencies[0] / frequencies[step]) ** (len(frequencies) / step))
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from .rewriting import DOMAIN, Builder, Matcher, NotFusable, Pattern, insert, rewrite
+from .rewriting import DOMAIN, NotFusable, insert
 
 NARROW_FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 OLDEST_OPSET = 13  # Before it, Softmax flattens its input and axes are attributes.
@@ -39,17 +39,6 @@ def standardize(model: ir.Model) -> None:
 def merge_duplicates(model: ir.Model) -> None:
     common.DeduplicateInitializersPass(size_limit=8)(model)
     common.CommonSubexpressionEliminationPass()(model)
-
-
-def remove_idle_casts(model: ir.Model) -> None:
-    def cast(op: Matcher, x: Pattern) -> Pattern:
-        return op.Cast(x, _outputs=["result"])
-
-    def skip(op: Builder, x: ir.Value, result: ir.Value) -> ir.Value | None:
-        return op.Identity(x) if x.dtype == result.dtype else None
-
-    rewrite(model, (cast, skip))
-    common.IdentityEliminationPass()(model)
 
 
 def _widen(graph: ir.Graph) -> None:

@@ -20,7 +20,7 @@ from onnxruntime_ep_amx.folder import (
     write_config,
 )
 from onnxruntime_ep_amx.graph_passes import NotFusable, Report, fuse
-from onnxruntime_ep_amx.graph_passes.comparison import distances
+from onnxruntime_ep_amx.graph_passes.checks import check_finite, distances
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
 from onnxruntime_ep_amx.messages import AmxError, notice
 from onnxruntime_ep_amx.onnx_files import load_model, save_model
@@ -61,6 +61,7 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
                 f"{error}. Nothing was written. AmxExecutionProvider can still run the matrix "
                 "products of any float32 model as it is"
             ) from error
+        check_finite(original)
         _warn_of_other_theta(report, config)
         _check(original, save_model(model, staged), weights)
 

@@ -1,16 +1,27 @@
-"""The last check on a fused model: its outputs against those of the graph that it was made from."""
+"""The checks on another exporter's graph: its weights, and its outputs against the fused ones."""
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from .constants import Array
+from onnxruntime_ep_amx.messages import AmxError
+
+from .constants import Array, is_weight, reader
 from .inputs import find_inputs
 from .probing import compile_part
 from .standardize import standardize
 
 # Each ends on a token, since what a graph makes of padding there may mean nothing.
 ROWS = ("11", "1" * 13, "1" * 14, "0000111111111", "1110011111111", "1" * 75)
+
+
+def check_finite(model: ir.Model) -> None:
+    """A few rows of tokens would not meet a bad row of the embedding."""
+    for name, value in model.graph.initializers.items():
+        is_parameter = is_weight(value, rank=1) or is_weight(value, rank=2)
+        # A lone infinity is what a mask is filled with.
+        if is_parameter and (array := reader(value)()).size > 1 and not np.isfinite(array).all():
+            raise AmxError(f"The weight `{name}` holds values that are not finite")
 
 
 def distances(original: ir.Model, fused: ort.InferenceSession) -> dict[str, float]:

@@ -1,0 +1,175 @@
+"""Each native operator against its reference body."""
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from onnxruntime_ep_amx.graph_passes import operators
+from onnxruntime_ep_amx.graph_passes.constants import add_constant
+from onnxruntime_ep_amx.graph_passes.reference import BODIES
+from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
+from onnxruntime_ep_amx.graph_passes.weight_packing import pack_weights
+from onnxruntime_ep_amx.onnx_files import save_model
+from onnxruntime_ep_amx.sessions import open_session
+from tests.support.graphs import interpret
+from tests.support.reference import FP32_TOLERANCE, padded, random_rows, relative_error
+
+# The error of one product. Rounding to bf16 moves an operand by at most 2^-8 of itself. int8 has
+# steps of 1/127 of a group's largest element, some 3 deviations: 0.7% in each of two operands.
+PRODUCT = {"bf16": 2.0**-8, "int8": 2.0**-6}
+FORMATS = list(PRODUCT)
+
+TOKENS, HIDDEN, FFN = 37, 72, 108
+HEADS = {"heads": 6, "kv_heads": 2, "head_dim": 20}
+LIMITS = {"vocab_size": 419, "max_length": 512}
+
+
+class Case:
+    """A graph of a few operators on seeded inputs."""
+
+    def __init__(self, folder):
+        self.folder, self.feeds, self.random = folder, {}, np.random.default_rng(0)
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 23, DOMAIN: 1}, name="case")
+
+    def feed(self, array):
+        value = ir.val(f"input_{len(self.feeds)}", ir.DataType.from_numpy(array.dtype), array.shape)
+        self.graph.inputs.append(value)
+        self.feeds[value.name] = array
+        return value
+
+    def noise(self, *shape):
+        return self.feed(self.random.standard_normal(shape, np.float32))
+
+    def weights(self, *shape):
+        array = self.random.standard_normal(shape) / (shape[1] ** 0.5 if shape[1:] else 1)
+        return add_constant(self.graph, "weights", array.astype(ml_dtypes.bfloat16).astype("f"))
+
+    def op(self, op_type, *inputs, outputs=1, domain=DOMAIN, **attributes):
+        node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
+        self.graph.append(node)
+        return node.outputs if outputs > 1 else node.outputs[0]
+
+    def pack(self, feeds, **attributes):
+        inputs = [self.feed(array) for array in feeds.values()]
+        return self.op("PackTokens", *inputs, outputs=4, **LIMITS, **attributes)
+
+    def check(self, *outputs, within, weights="bf16"):
+        self.graph.outputs.extend(outputs)
+        model = ir.Model(self.graph, ir_version=11)
+        expected = interpret(model, self.feeds)
+        pack_weights(model, weights)
+        ir.passes.common.RemoveUnusedNodesPass()(model)
+        operators.register_schemas()
+        ir.passes.common.ShapeInferencePass()(model)
+        actual = open_session(save_model(model, self.folder)).run(None, self.feeds)
+        for value, result, reference in zip(outputs, actual, expected, strict=True):
+            assert result.dtype == reference.dtype == value.dtype.numpy()
+            for dim, size in zip(value.shape, result.shape, strict=True):
+                assert not isinstance(dim, int) or dim == size
+            assert relative_error(result, reference) <= within
+
+
+@pytest.fixture
+def case(tmp_path, isa):
+    return Case(tmp_path)
+
+
+def ragged(lengths=(70, 1, 33, 9)):
+    """No two rows begin alike, so the kernel's tokens are in the reference's order."""
+    feeds = padded([[3 + index, *row[1:]] for index, row in enumerate(random_rows(lengths))])
+    feeds["attention_mask"][0, 10:13] = 0
+    feeds["attention_mask"][2, :4] = 0
+    feeds["input_ids"][3, 7:] = 0
+    return feeds
+
+
+def test_every_operator_has_a_schema_and_a_body():
+    assert {schema.name for schema in operators.SCHEMAS} == BODIES.keys()
+
+
+@pytest.mark.parametrize("pooling", ["none", "last", "last_not_pad"])
+@pytest.mark.parametrize("given_positions", [False, True])
+def test_pack_tokens(case, pooling, given_positions):
+    feeds = ragged()
+    feeds["attention_mask"][1] = 0
+    if given_positions:
+        feeds["position_ids"] = 5 + 2 * np.arange(70)[None]
+    tokens, positions, _, rows = case.pack(feeds, pooling=pooling, pad_id=0)
+    case.check(tokens, positions, rows, within=0)
+
+
+def test_unpack_tokens(case):
+    feeds = ragged()
+    rows = case.pack(feeds, pooling="none")[3]
+    x = case.noise(int(feeds["attention_mask"].sum()), 13)
+    case.check(case.op("UnpackTokens", x, rows), within=0)
+
+
+def test_rotary_table(case):
+    frequencies = add_constant(case.graph, "frequencies", np.logspace(0, -6, 10, dtype="f"))
+    positions = case.feed(np.array([0, 1, 2, 77, 511, 40_959]))
+    case.check(case.op("RotaryTable", positions, frequencies), within=FP32_TOLERANCE)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("options", ["", "bias", "gains", "bias gains rows"])
+def test_qkv_projection(case, options, weights):
+    outputs = case.op(
+        "QkvProjection",
+        case.noise(TOKENS, HIDDEN),
+        case.weights(HIDDEN),
+        case.weights(200, HIDDEN),
+        case.noise(TOKENS, 20),
+        case.weights(200) if "bias" in options else None,
+        *(case.weights(20) if "gains" in options else None for _ in "qk"),
+        case.feed(np.array([36, 0, 17, 17])) if "rows" in options else None,
+        outputs=2,
+        epsilon=0.1,
+        **HEADS,
+    )
+    case.check(*outputs, within=PRODUCT[weights], weights=weights)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_attention(case, pooled):
+    feeds = ragged()
+    tokens = int(feeds["attention_mask"].sum())
+    _, _, plan, rows = case.pack(feeds, pooling="last")
+    q, kv = case.noise(4 if pooled else tokens, 120), case.noise(tokens, 80)
+    result = case.op("Attention", q, kv, plan, rows if pooled else None, scale=0.2, **HEADS)
+    case.check(result, within=2 * PRODUCT["bf16"])
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("options", ["", "bias", "residual", "bias residual"])
+def test_linear(case, options, weights):
+    result = case.op(
+        "Linear",
+        case.noise(TOKENS, 120),
+        case.weights(HIDDEN, 120),
+        case.weights(HIDDEN) if "bias" in options else None,
+        case.noise(TOKENS, HIDDEN) if "residual" in options else None,
+    )
+    case.check(result, within=PRODUCT[weights], weights=weights)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_gated_mlp(case, weights):
+    x, gain = case.noise(TOKENS, HIDDEN), case.weights(HIDDEN)
+    gate_up, down = case.weights(2 * FFN, HIDDEN), case.weights(HIDDEN, FFN)
+    result = case.op("GatedMlp", x, gain, gate_up, down, epsilon=0.1)
+    case.check(result, within=2 * PRODUCT[weights], weights=weights)
+
+
+def test_rms_norm(case):
+    result = case.op("RmsNorm", case.noise(TOKENS, 75), case.weights(75), epsilon=0.1)
+    case.check(result, within=FP32_TOLERANCE)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_head(case, biased):
+    bias = case.weights(3) if biased else None
+    case.check(
+        case.op("Head", case.noise(TOKENS, 75), case.weights(3, 75), bias), within=FP32_TOLERANCE
+    )
