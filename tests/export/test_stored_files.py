@@ -1,6 +1,7 @@
 """Reading an exported folder back: its manifest, its weights, and links to them."""
 
 import os
+import shutil
 
 import numpy as np
 import onnx
@@ -10,8 +11,15 @@ from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.onnx_files import load_model
-from tests.support.checkpoints import edit_config, make_checkpoint
-from tests.support.reference import padded, random_rows
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.reference import (
+    FP32_TOLERANCE,
+    load_reference,
+    padded,
+    random_rows,
+    reference_logits,
+    relative_error,
+)
 from tests.support.sessions import open_raw
 
 
@@ -101,3 +109,25 @@ def test_damaged_files_are_refused(exported):
         damage()
         with pytest.raises(AmxError, match=cause):
             load_model(model)
+
+
+def test_a_model_past_2_gib(tmp_path, out):
+    """Ten MLPs are widened with zeros, which changes no logit. The head lies past the mark."""
+    checkpoint = make_checkpoint(tmp_path / "wide", num_hidden_layers=10)
+    rows, width = random_rows([3]), 2**18
+    expected = reference_logits(load_reference(checkpoint), rows)
+
+    def widen(tensors):
+        for name in (name for name in tensors if ".mlp." in name):
+            shape = [width if size == 108 else size for size in tensors[name].shape]
+            narrow, tensors[name] = tensors[name], tensors[name].new_zeros(shape)
+            tensors[name][: narrow.shape[0], : narrow.shape[1]] = narrow
+
+    edit_tensors(checkpoint, widen)
+    edit_config(checkpoint, intermediate_size=width)
+    try:
+        export_model(checkpoint, out, fuse=False)
+        assert (out / "model.onnx_data").stat().st_size > 2**31
+        assert relative_error(open_raw(out)(padded(rows)), expected) < FP32_TOLERANCE
+    finally:
+        shutil.rmtree(tmp_path)  # pytest would keep its 3 GB.

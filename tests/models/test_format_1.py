@@ -1,0 +1,30 @@
+"""Folders of format version 1 must open in every release. Never export these again.
+
+They hold a tiny Qwen3 classifier with random weights, attention biases and a template. The
+expected logits are transformers' in fp32, and `bf16_error` is how far its bf16 run was from them.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxruntime_ep_amx import Classifier
+from tests.support.reference import INT8_TOLERANCE, padded, relative_error
+from tests.support.sessions import open_raw
+
+STORED = Path(__file__).with_name("format_1")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+TOLERANCES = {"bf16": EXPECTED["bf16_error"], "int8": INT8_TOLERANCE}
+
+
+@pytest.mark.parametrize("weights", ["bf16"])
+def test_a_stored_folder_gives_its_logits(isa, weights):
+    logits = open_raw(STORED / weights)(padded(EXPECTED["input_ids"]))
+    assert relative_error(logits, np.array(EXPECTED["logits"])) <= TOLERANCES[weights]
+
+    predictions = Classifier(STORED / weights).predict(EXPECTED["texts"])
+    scores = [list(prediction.scores.values()) for prediction in predictions]
+    softmax = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(scores, softmax, rtol=1e-5)
