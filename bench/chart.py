@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import textwrap
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,14 @@ def draw_chart(results: Results, path: Path) -> None:
                 color=[_BLUE if name == OURS else _GREY for name in names],
             )
             panel.bar_label(bars, fmt="{:,.0f}", padding=3)
-            panel.set_title(textwrap.fill(workload["title"], 19), loc="left", fontsize="medium")
+            two_lines = re.sub(r" (?=\d)", "\n", workload["title"], count=1)
+            panel.set_title(two_lines, loc="left", fontsize="medium")
             panel.set(xlim=(0, 1.4 * max(speeds)), xticks=[], frame_on=False)
             panel.tick_params(left=False)
         panels[0].invert_yaxis()
-        figure.suptitle("Tokens per second", x=0.005, ha="left", weight="bold")
+        figure.suptitle(
+            "Tokens per second, each engine at its best", x=0.005, ha="left", weight="bold"
+        )
         figure.supxlabel(setting(results), x=0.005, ha="left", fontsize="small")
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 

@@ -28,9 +28,9 @@ from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import notice
 
 # The relative error that still counts as the same model. fp32 differs only in the order of its
-# sums; PyTorch's bf16 reaches 0.05 on real weights, and int8 with plain scales 0.2 and more.
-# The logits of another text or another model are about 1.4 away.
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "int8": 0.5}
+# sums. On real weights, one token in a hundred is off by 0.05 in PyTorch's bf16, and by 0.22 in
+# int8 with a scale for each row. Unrelated logits are about 1.4 apart.
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "int8": 0.25}
 PACKAGES = ("onnxruntime-ep-amx", "onnxruntime", "openvino", "torch", "transformers")
 FEWEST_ROUNDS = 3
 
