@@ -1,0 +1,1 @@
+from tests.support.folders import exported  # noqa: F401

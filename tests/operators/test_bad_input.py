@@ -1,0 +1,225 @@
+"""Each operator refuses what does not fit, names the cause, and works afterwards."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal, assert_equal
+
+from tests.operators.nodes import REFUSALS, open_node, pack, plan_for, run_node, seeded
+
+LAYOUT = {"heads": 4, "kv_heads": 2, "head_dim": 6}
+HEADER = ["magic", "version", "format", "gated", "outputs", "inputs"]
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def valid(op_type):
+    """Inputs, with every optional one, and attributes."""
+    x, gain, picked = floats(5, 20), floats(20), np.int64([4, 0])
+    ids = np.arange(12).reshape(3, 4)
+    qkv = {
+        "x": x,
+        "gain": gain,
+        "weights": pack(floats(48, 20)),
+        "rotary": floats(5, 6),
+        "bias": floats(48),
+    }
+    mlp = {"gate_up": pack(floats(66, 20), gated=True), "down": pack(floats(20, 33))}
+    plan = plan_for([range(5)], [[1] * 5])[2]
+    return {
+        "PackTokens": (
+            {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": ids},
+            {"vocab_size": 50, "max_length": 4, "pooling": "last_not_pad", "pad_id": 0},
+        ),
+        "RotaryTable": ({"positions": np.arange(5), "frequencies": floats(3)}, {}),
+        "QkvProjection": (
+            dict(**qkv, q_gain=floats(6), k_gain=floats(6), query_rows=picked),
+            dict(epsilon=1e-6, **LAYOUT),
+        ),
+        "Attention": (
+            {"q": floats(2, 24), "kv": floats(5, 24), "plan": plan, "query_rows": picked},
+            dict(scale=0.5, **LAYOUT),
+        ),
+        "Linear": (
+            {"x": x, "weights": pack(floats(7, 20)), "bias": floats(7), "residual": floats(5, 7)},
+            {},
+        ),
+        "GatedMlp": (dict(x=x, gain=gain, **mlp), {"epsilon": 1e-6}),
+        "RmsNorm": ({"x": x, "gain": gain}, {"epsilon": 1e-6}),
+        "Head": ({"x": x, "weights": floats(3, 20), "bias": floats(3)}, {}),
+        "UnpackTokens": ({"x": x, "rows": np.int64([[0, 1, -1], [2, 3, 4]])}, {}),
+    }[op_type]
+
+
+def assert_refused(op_type, cause, **changes):
+    inputs, attributes = valid(op_type)
+    run = open_node(op_type, inputs, **attributes)
+    expected = run()
+    with pytest.raises(REFUSALS, match=f"{op_type}: .*{cause}"):
+        run(**changes)
+    assert_equal(run(), expected)
+
+
+def with_element(array, index, value):
+    changed = array.copy()
+    changed[index] = value
+    return changed
+
+
+def with_header(packed, field, value):
+    return with_element(packed.view(np.uint32), HEADER.index(field), value).view(np.uint8)
+
+
+# Each operator, and the (input, axis) whose size nothing else depends on.
+FREE_AXES = {
+    "PackTokens": [],
+    "RotaryTable": [("positions", 0), ("frequencies", 0)],
+    "QkvProjection": [("query_rows", 0)],
+    "Attention": [],
+    "Linear": [],
+    "GatedMlp": [("x", 0)],
+    "RmsNorm": [("x", 0)],
+    "Head": [("x", 0)],
+    "UnpackTokens": [("x", 1), ("rows", 0), ("rows", 1)],
+}
+
+
+@pytest.mark.parametrize("op_type", FREE_AXES)
+def test_every_input_with_another_rank(op_type):
+    for name, array in valid(op_type)[0].items():
+        for changed in (array[None], array[0, ...]):
+            assert_refused(op_type, f"{name} has the shape", **{name: changed})
+
+
+@pytest.mark.parametrize("op_type", FREE_AXES)
+def test_every_axis_shortened_or_emptied(op_type):
+    for name, array in valid(op_type)[0].items():
+        for axis, size in enumerate(array.shape):
+            if (name, axis) not in FREE_AXES[op_type]:
+                for kept in (size - 1, 0):
+                    cause = "(has the shape|is empty|bytes|rows holds|not one for)"
+                    assert_refused(op_type, cause, **{name: array.take(range(kept), axis)})
+
+
+@pytest.mark.parametrize("op_type", ["Linear", "GatedMlp", "RmsNorm", "Head"])
+def test_no_tokens_give_no_rows(isa, op_type):
+    inputs, attributes = valid(op_type)
+    emptied = {name: inputs[name][:0] for name in ("x", "residual") if name in inputs}
+    assert len(run_node(op_type, inputs | emptied, **attributes)) == 0
+
+
+@pytest.mark.parametrize(
+    ("op_type", "name", "index", "value", "cause"),
+    [
+        ("PackTokens", "input_ids", (1, 2), 50, "input_ids[1, 2] is 50, outside the vocabulary"),
+        ("PackTokens", "input_ids", (0, 0), -1, "input_ids[0, 0] is -1, outside the vocabulary"),
+        ("PackTokens", "input_ids", (2, 3), 2**32, "is 4294967296, outside the vocabulary"),
+        ("PackTokens", "attention_mask", (1, 0), 2, "attention_mask[1, 0] is 2"),
+        ("PackTokens", "attention_mask", (1, 0), -1, "attention_mask[1, 0] is -1"),
+        ("PackTokens", "position_ids", (0, 1), -1, "position_ids[0, 1] is -1"),
+        ("PackTokens", "position_ids", (0, 1), 2**63 - 1, "position_ids[0, 1] is 9223"),
+        ("QkvProjection", "query_rows", 0, 5, "query_rows holds 5"),
+        ("Attention", "query_rows", 1, -1, "query_rows holds -1"),
+        ("Attention", "plan", -1, 4, "the plan is damaged"),
+        ("Attention", "plan", -1, -2, "the plan is damaged"),
+        ("UnpackTokens", "rows", (0, 0), 5, "rows holds 5"),
+        ("UnpackTokens", "rows", (0, 0), -2, "rows holds -2"),
+    ],
+)
+def test_a_value_out_of_range(op_type, name, index, value, cause):
+    changed = with_element(valid(op_type)[0][name], index, value)
+    assert_refused(op_type, re.escape(cause), **{name: changed})
+
+
+@seeded(150)
+@given(st.data(), st.integers(-2, 8) | st.sampled_from([-(2**31), 2**31 - 1]))
+def test_any_plan_is_refused_or_followed(data, value):
+    inputs, attributes = valid("Attention")
+    index = data.draw(st.integers(0, len(inputs["plan"]) - 1))
+    run = open_node("Attention", inputs, **attributes)
+    expected = run()
+    try:
+        assert np.isfinite(run(plan=with_element(inputs["plan"], index, value))).all()
+    except REFUSALS as error:
+        assert "the plan" in str(error)
+    assert_array_equal(run(), expected)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "name"),
+    [
+        ("Linear", "weights"),
+        ("QkvProjection", "weights"),
+        ("GatedMlp", "gate_up"),
+        ("GatedMlp", "down"),
+    ],
+)
+def test_damaged_weights(op_type, name):
+    packed = valid(op_type)[0][name]
+    was_gated = packed.view(np.uint32)[HEADER.index("gated")]
+    for cause, damaged in [
+        ("cut short", packed[:63]),
+        (f"take {len(packed)} bytes, but there are {len(packed) - 64}", packed[:-64]),
+        (f"take {len(packed)} bytes, but there are {2 * len(packed)}", np.tile(packed, 2)),
+        ("not packed", np.zeros_like(packed)),
+        ("format version 2.*upgrade", with_header(packed, "version", 2)),
+        ("damaged header", with_header(packed, "format", 2)),
+        ("(gated|bytes)", with_header(packed, "gated", 1 - was_gated)),
+        ("0 outputs", with_header(packed, "outputs", 0)),
+        ("4294967295 outputs", with_header(packed, "outputs", 2**32 - 1)),
+        ("4294967295 inputs", with_header(packed, "inputs", 2**32 - 1)),
+    ]:
+        assert_refused(op_type, cause, **{name: damaged})
+
+
+def test_weights_that_disagree():
+    assert_refused("GatedMlp", "but down takes 32 to 20", down=pack(floats(20, 32)))
+    assert_refused("GatedMlp", "different formats", down=pack(floats(20, 33), "int8"))
+    assert_refused("GatedMlp", "must be packed as gated", gate_up=pack(floats(66, 20)))
+    assert_refused(
+        "QkvProjection", "48 outputs, but the weights have 47", weights=pack(floats(47, 20))
+    )
+
+
+@pytest.mark.parametrize(
+    ("op_type", "changes", "cause"),
+    [
+        ("QkvProjection", {"heads": 6}, "call for 60 outputs, but the weights have 48"),
+        ("QkvProjection", {"heads": 3}, "must be a multiple of kv_heads"),
+        ("QkvProjection", {"kv_heads": 0}, "attribute kv_heads is 0"),
+        ("QkvProjection", {"head_dim": 3}, "head_dim is 3, and must be even"),
+        ("QkvProjection", {"head_dim": 2**63 - 2}, "attribute head_dim is 9223"),
+        ("QkvProjection", {"heads": None}, "attribute heads is missing"),
+        ("Attention", {"heads": -4}, "attribute heads is -4"),
+        ("Attention", {"heads": 4.0}, "attribute heads is missing, or of another type"),
+        ("Attention", dict.fromkeys(LAYOUT, 2**30), "kv has the shape"),
+        ("Attention", {"scale": np.inf}, "attribute scale is inf"),
+        ("GatedMlp", {"epsilon": np.nan}, "attribute epsilon is nan"),
+        ("RmsNorm", {"epsilon": -1.0}, "attribute epsilon is -1"),
+        ("PackTokens", {"pooling": "mean"}, "pooling must be last, last_not_pad or none"),
+        ("PackTokens", {"pad_id": None}, "attribute pad_id is missing"),
+        ("PackTokens", {"max_length": 3}, "row 0 has 4 tokens, and the model's limit is 3"),
+        ("PackTokens", {"prefix": [1]}, "attribute layers is missing"),
+        ("PackTokens", {"prefix": [50], "layers": 1}, "the prefix holds 50"),
+        ("PackTokens", {"prefix": [1] * 5, "layers": 1}, "the prefix is longer than max_length"),
+        ("PackTokens", {"prefix": [1], "layers": 1, "pooling": "none"}, "a prefix needs pooling"),
+    ],
+)
+def test_a_bad_attribute(op_type, changes, cause):
+    inputs, attributes = valid(op_type)
+    with pytest.raises(REFUSALS, match=f"{op_type}: .*{cause}"):
+        run_node(op_type, inputs, **attributes | changes)
+
+
+def test_an_unknown_back_end(monkeypatch):
+    inputs, _ = valid("Linear")
+    monkeypatch.setenv("ORT_AMX_ISA", "sse9")
+    with pytest.raises(REFUSALS, match="ORT_AMX_ISA must be amx, avx512, avx2 or portable"):
+        run_node("Linear", inputs)

@@ -1,0 +1,106 @@
+"""PackTokens on random masks, position ids and shared prefixes.
+
+A token's history is the (id, position) of everything that it attends to. The plan is right if each
+row finds its own history there, and is as small as can be if no history is in it twice.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from tests.operators.nodes import open_node, run_node, seeded
+
+PAD = 2
+RULES = {"vocab_size": 3, "max_length": 12}  # So few ids that rows often begin alike.
+IDS = st.integers(0, RULES["vocab_size"] - 1)
+
+
+class Batch(NamedTuple):
+    input_ids: np.ndarray
+    attention_mask: np.ndarray
+    position_ids: np.ndarray | None
+
+    def histories(self):
+        """Of each row's last attended token."""
+        ids, mask, positions = self
+        positions = np.arange(ids.shape[1]) if positions is None else positions
+        positions = np.broadcast_to(positions, ids.shape)
+        for row, attended, places in zip(ids, mask == 1, positions, strict=True):
+            places = places[attended] - places[attended][:1]
+            yield tuple(zip(row[attended].tolist(), places.tolist(), strict=True))
+
+    def pooled(self, pooling):
+        for history in self.histories():
+            while pooling == "last_not_pad" and len(history) > 1 and history[-1][0] == PAD:
+                history = history[:-1]
+            yield history or ((0, 0),)
+
+
+@st.composite
+def batches(draw):
+    rows, length = draw(st.integers(1, 6)), draw(st.integers(1, RULES["max_length"]))
+    ids = draw(arrays(np.int64, (rows, length), elements=IDS))
+    mask = draw(arrays(np.int64, (rows, length), elements=st.integers(0, 1), fill=st.just(1)))
+    ids[mask == 0] = draw(st.sampled_from([0, PAD, -1, 2**40]))
+    shapes = st.sampled_from([(1, length), (rows, length)])
+    steps = draw(st.none() | arrays(np.int64, shapes, elements=st.integers(0, 3), fill=st.just(1)))
+    return Batch(ids, mask, None if steps is None else steps.cumsum(1))
+
+
+def computed_histories(tokens, positions, plan, cached=()):
+    histories = starts([cached])
+    for token, position, parent in zip(tokens, positions, plan[-len(tokens) :], strict=True):
+        histories.append((*(histories[parent] if parent >= 0 else ()), (token, position)))
+    return histories[len(cached) :]
+
+
+def starts(histories):
+    return [history[: end + 1] for history in histories for end in range(len(history))]
+
+
+@seeded(150)
+@given(batches().filter(lambda batch: batch.attention_mask.any()))
+def test_without_pooling(batch):
+    *plan, rows = run_node("PackTokens", batch._asdict(), pooling="none", **RULES)
+    computed, needed = computed_histories(*plan), starts(batch.histories())
+    assert [computed[token] for token in rows[batch.attention_mask == 1]] == needed
+    assert (rows[batch.attention_mask == 0] == -1).all()
+    assert sorted(computed) == sorted(set(needed))
+
+
+@seeded(150)
+@given(batches(), st.sampled_from(["last", "last_not_pad"]))
+def test_with_pooling(batch, pooling):
+    *plan, rows = run_node("PackTokens", batch._asdict(), pooling=pooling, pad_id=PAD, **RULES)
+    computed, pooled = computed_histories(*plan), list(batch.pooled(pooling))
+    assert [computed[token] for token in rows] == pooled
+    assert sorted(computed) == sorted(set(starts(pooled)))
+
+
+@seeded(150)
+@given(batches(), st.sampled_from(["last", "last_not_pad"]), st.data())
+def test_a_prefix_is_computed_until_attention_has_kept_it(batch, pooling, data):
+    shared = batch.input_ids[0, : data.draw(st.integers(0, 6))].clip(0, PAD).tolist()
+    prefix = shared + data.draw(st.lists(IDS, min_size=0 if shared else 1, max_size=3))
+    fixed = tuple((token, position) for position, token in enumerate(prefix))
+    pooled = list(batch.pooled(pooling))
+    attributes = dict(pooling=pooling, pad_id=PAD, prefix=prefix, layers=2, **RULES)
+    plan_batch = open_node("PackTokens", batch._asdict(), **attributes)
+
+    for _ in range(attributes["layers"]):
+        tokens, positions, plan, rows = plan_batch()
+        computed = computed_histories(tokens, positions, plan)
+        assert [computed[token] for token in rows] == pooled
+        assert sorted(computed) == sorted(set(starts([fixed, *pooled])))
+        q, kv = (np.zeros((len(tokens), width), np.float32) for width in (2, 4))
+        layout = {"heads": 1, "kv_heads": 1, "head_dim": 2}
+        run_node("Attention", {"q": q, "kv": kv, "plan": plan}, scale=1.0, **layout)
+
+    *plan, rows = plan_batch()
+    computed = computed_histories(*plan, cached=fixed)
+    assert rows.min() >= 0 and [computed[token] for token in rows] == pooled
+    # A pooled token is computed even if it lies in the prefix, whose queries are not kept.
+    assert sorted(computed) == sorted(set(starts(pooled)) - set(starts([fixed])) | set(pooled))
