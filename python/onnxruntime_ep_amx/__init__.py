@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnxruntime_ep_amx.export import export_model as export_model
     from onnxruntime_ep_amx.optimize import optimize_model as optimize_model
+    from onnxruntime_ep_amx.provider import get_ep_names as get_ep_names
+    from onnxruntime_ep_amx.provider import session_options as session_options
     from onnxruntime_ep_amx.runtime import available_isas as available_isas
     from onnxruntime_ep_amx.runtime import get_library_path as get_library_path
     from onnxruntime_ep_amx.tasks import Classifier as Classifier
@@ -21,8 +23,10 @@ _MODULES = {
     "Reranker": "tasks",
     "available_isas": "runtime",
     "export_model": "export",
+    "get_ep_names": "provider",
     "get_library_path": "runtime",
     "optimize_model": "optimize",
+    "session_options": "provider",
 }
 __all__ = list(_MODULES)
 

@@ -1,0 +1,15 @@
+import pytest
+
+from bench.machine import cpu_flags
+from onnxruntime_ep_amx import _native
+from tests.support.folders import exported  # noqa: F401
+
+
+@pytest.fixture
+def outruns_stock(request):
+    """Skips where the back end is no faster than ONNX Runtime, and so takes no standard node."""
+    if "isa" in request.fixturenames:
+        request.getfixturevalue("isa")
+    isa = _native.selected_isa()
+    if isa == "portable" or (isa == "avx2" and "avx512f" in cpu_flags()):
+        pytest.skip(f"here, {isa} leaves standard products to the CPU provider")
