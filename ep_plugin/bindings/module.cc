@@ -65,6 +65,14 @@ std::vector<std::pair<std::string_view, std::string>> isa_report() {
   return report;
 }
 
+// What a session would warn of.
+std::vector<std::string> notices() {
+  const auto [isa, notice] = select_isa();
+  std::vector<std::string> all{notice, load_tuning(isa.name).notice};
+  std::erase(all, "");
+  return all;
+}
+
 std::tuple<size_t, size_t, std::string_view> describe_weights(const ByteArray& array) {
   const PackedWeights weights = as_weights(array);
   return {weights.columns(), weights.inputs, name_of(weights.format)};
@@ -72,7 +80,7 @@ std::tuple<size_t, size_t, std::string_view> describe_weights(const ByteArray& a
 
 BlockingTuple default_blocking(const ByteArray& array, size_t rows) {
   const PackedWeights weights = as_weights(array);
-  const KernelShape kernel = select_isa().isa.backend->kernel_shape(weights.format);
+  const KernelShape kernel = select_isa().isa.backend->kernel_shape(weights.format, rows);
   const Blocking blocking = choose_blocking({}, kernel, weights, rows);
   return {blocking.rows, blocking.columns, blocking.depth,
           blocking.order == LoopOrder::kWeightsStay};
@@ -126,9 +134,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("describe_weights", &describe_weights, "packed"_a);
 
   module.def("isa_report", &isa_report);
+  module.def("notices", &notices);
   module.def("selected_isa", [] { return select_isa().isa.name; });
 
   module.attr("TUNED_ROWS") = kTunedRows;
+  module.attr("SLAB_ROWS") = kSlabRows;
   module.def("default_blocking", &default_blocking, "packed"_a, "rows"_a);
   module.def("time_products", &time_products, "x"_a, "matrices"_a, "threads"_a,
              "blocking"_a = py::none());

@@ -100,7 +100,7 @@ class Backend {
   virtual void run(const RmsNormJob& job, const Context& context) const = 0;
   virtual void run(const HeadJob& job, const Context& context) const = 0;
 
-  virtual KernelShape kernel_shape(WeightFormat format) const = 0;
+  virtual KernelShape kernel_shape(WeightFormat format, size_t rows) const = 0;
 
  protected:
   ~Backend() = default;

@@ -9,26 +9,29 @@ namespace {
 
 Blocking default_blocking(const KernelShape& kernel, const WeightShape& weights, size_t rows) {
   const CacheSizes caches = cache_sizes();
-  // How many lines of `length` operand elements fit in `bytes`.
-  const auto fitting = [&](size_t bytes, size_t length) {
-    return static_cast<size_t>(static_cast<double>(bytes) / kernel.element_bytes) / length;
-  };
   const size_t depth = weights.depth();
 
   // Few rows are bound by the weights' trip from memory: take them in small, even pieces, so that
   // the next piece arrives while this one is in use.
-  if (rows <= 48) {
-    const size_t piece = kernel.stages_weights ? fitting(caches.l1 / 2, kPanelColumns) : depth;
-    return {rows, 2 * kPanelColumns, piece, LoopOrder::kWeightsStay};
-  }
+  const size_t piece = kernel.stages_weights ? caches.l1 / 2 / kernel.panel_bytes : depth;
+  if (rows <= 48) return {kSlabRows, 2 * kPanelColumns, piece, LoopOrder::kWeightsStay};
 
-  // At least 16 tasks, so that no thread waits long for the last one.
-  const size_t columns = std::min(fitting(caches.l2 / 4, depth), weights.columns() / 16);
-  // Converting weights again for a second block of rows costs more than reading rows from L3. The
-  // tile unit converts nothing and outruns L3, so its rows must stay in L2.
-  const size_t task_rows = kernel.stages_weights ? rows : fitting(caches.l2 * 5 / 8, depth);
-  return {task_rows, round_down(std::clamp<size_t>(columns, kPanelColumns, 128), kPanelColumns),
-          fitting(caches.l1 * 2 / 3, kernel.strip_rows), LoopOrder::kActivationsStay};
+  // The tile unit outruns L3, so its rows must stay in L2, which two threads may share. Elsewhere a
+  // second block of rows means converting the weights again; many rows repay that, as each of two
+  // threads then keeps to its own.
+  const size_t strips_in_l2 = std::max<size_t>(1, caches.l2 * 3 / 8 / (kernel.strip_bytes * depth));
+  const size_t task_rows = !kernel.stages_weights ? strips_in_l2 * kernel.strip_rows
+                           : rows < 256           ? kSlabRows
+                                                  : ceil_div(rows, 2);
+  // Up to four panels, but 16 tasks or more, so that no thread waits long for the last one.
+  const size_t tasks = weights.panels() * ceil_div(rows, task_rows);
+  const size_t panels = std::clamp<size_t>(tasks / 16, 1, 4);
+
+  // A strip of several planes is too large for L1, but one plane of a panel is not.
+  if (kernel.planes > 1) return {task_rows, panels * kPanelColumns, piece, LoopOrder::kWeightsStay};
+  const size_t panels_in_l2 = std::max<size_t>(1, caches.l2 / 4 / (kernel.panel_bytes * depth));
+  return {task_rows, std::min(panels, panels_in_l2) * kPanelColumns,
+          caches.l1 * 2 / 3 / kernel.strip_bytes, LoopOrder::kActivationsStay};
 }
 
 }  // namespace

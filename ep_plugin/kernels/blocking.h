@@ -11,6 +11,10 @@
 
 namespace amx {
 
+// Products run on slabs of at most this many rows, so that working memory does not grow with the
+// tokens. It is large enough that reading the weights again for each slab costs little.
+inline constexpr size_t kSlabRows = 768;
+
 // Which operand stays in L1 while the other streams past it.
 enum class LoopOrder : uint8_t { kActivationsStay, kWeightsStay };
 
@@ -23,7 +27,7 @@ struct Blocking {
 };
 
 // Products are tuned at these row counts; each stands for up to half as many again.
-inline constexpr std::array<size_t, 3> kTunedRows = {32, 128, 512};
+inline constexpr std::array<size_t, 4> kTunedRows = {16, 32, 128, 512};
 
 struct ProductKey {
   WeightFormat format;
@@ -40,8 +44,10 @@ using Tuning = std::map<ProductKey, Blocking>;
 // What the default blocking needs to know of an inner kernel.
 struct KernelShape {
   size_t strip_rows;
-  double element_bytes;  // of either operand, as the kernel reads it
-  bool stages_weights;   // whether each task first converts its weights
+  size_t planes;        // of either operand; the kernel reads one at a time
+  size_t strip_bytes;   // for each input, in one plane
+  size_t panel_bytes;   // the same, as the kernel reads it
+  bool stages_weights;  // whether each task first converts its weights
 };
 
 // The tuned blocking if there is one, or else one that follows from the cache sizes.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <exception>
 #include <optional>
+#include <thread>
 
 namespace amx {
 
@@ -47,14 +48,16 @@ class FirstError {
   std::exception_ptr error_;
 };
 
-// Hands out task numbers in order, so that a thread which is held up simply takes fewer.
+// Hands out task numbers: to the caller from the front, and to the pool's threads from the back.
+// One that is held up simply takes fewer. As tasks are numbered by rows, two threads each keep to
+// their own tokens from one step to the next, and little crosses between their caches.
 class TaskQueue {
  public:
   explicit TaskQueue(size_t count) : count_(count) {}
 
   std::optional<size_t> take() {
-    const size_t task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_ ? std::optional(task) : std::nullopt;
+    if (taken_++ >= count_) return std::nullopt;
+    return std::this_thread::get_id() == caller_ ? front_++ : count_ - ++back_;
   }
 
   // Calls work(first task) on each thread that finds a task; it goes on to take() the others.
@@ -67,12 +70,15 @@ class TaskQueue {
 
  private:
   size_t count_;
-  std::atomic<size_t> next_ = 0;
+  std::thread::id caller_ = std::this_thread::get_id();
+  std::atomic<size_t> taken_ = 0;
+  std::atomic<size_t> front_ = 0;
+  std::atomic<size_t> back_ = 0;
 };
 
-// Calls task(0) to task(count - 1), started in that order.
+// Calls task(0) to task(count - 1), through a queue.
 template <class Task>
-void run_in_order(const Executor& executor, size_t count, const Task& task) {
+void share_out(const Executor& executor, size_t count, const Task& task) {
   TaskQueue queue(count);
   queue.serve(executor, [&](size_t first) {
     for (std::optional<size_t> next = first; next; next = queue.take()) task(*next);

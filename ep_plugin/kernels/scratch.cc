@@ -1,6 +1,7 @@
 #include "kernels/scratch.h"
 
 #include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <memory>
@@ -11,6 +12,10 @@
 
 namespace amx {
 namespace {
+
+// A huge page spares the TLB, and lies evenly over the sets of L2, which small pages do not.
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kLargeBuffer = 96 << 10;
 
 struct Buffer {
   std::unique_ptr<void, decltype(&std::free)> memory{nullptr, &std::free};
@@ -31,9 +36,11 @@ void* Scratch::take_bytes(size_t bytes) {
   Buffer& buffer = buffers[buffers_in_use];
   if (buffer.capacity < bytes) {
     buffer = {};
-    const size_t capacity = round_up(bytes, kCacheLine);
-    buffer.memory.reset(std::aligned_alloc(kCacheLine, capacity));
+    const size_t alignment = bytes >= kLargeBuffer ? kHugePage : kCacheLine;
+    const size_t capacity = round_up(bytes, alignment);
+    buffer.memory.reset(std::aligned_alloc(alignment, capacity));
     if (!buffer.memory) throw std::bad_alloc();
+    if (alignment == kHugePage) madvise(buffer.memory.get(), capacity, MADV_HUGEPAGE);
     buffer.capacity = capacity;
   }
   // Without this, the slack of a reused buffer would hide overruns from AddressSanitizer.

@@ -40,7 +40,7 @@ class TileAttention {
     }
   }
 
-  void set_queries(const float* q) {
+  AMX_KERNEL void set_queries(const float* q) {
     for (size_t channel = 0; channel < channel_steps_ * kUnit; channel += 2) {
       for (size_t lane = 0; lane < kQueries; lane += kLanes) {
         const float* even = q + channel * kQueries + lane;
@@ -49,7 +49,7 @@ class TileAttention {
     }
   }
 
-  void score(Range keys, size_t /*vectors*/, float* scores) const {
+  AMX_KERNEL void score(Range keys, size_t /*vectors*/, float* scores) const {
     for (size_t key = keys.begin; key < keys.end; key += kUnit) {
       multiply(keys_ + key / kUnit * channel_steps_ * kStepBytes, q_, channel_steps_,
                scores + (key - keys.begin) * kQueries, false);
@@ -61,7 +61,7 @@ class TileAttention {
     store_bytes(pair(a, b), weights_ + offset_in_panel(key, lane));
   }
 
-  void mix(Range keys, size_t /*vectors*/, const float* /*scores*/, float* out) const {
+  AMX_KERNEL void mix(Range keys, size_t /*vectors*/, const float* /*scores*/, float* out) const {
     for (size_t strip = 0; strip < channel_steps_; ++strip) {
       multiply(values_ + (strip * key_steps_ + keys.begin / kUnit) * kStepBytes, weights_,
                keys.size() / kUnit, out + strip * kUnit * kQueries, keys.begin > 0);
@@ -111,7 +111,7 @@ class TileAttention {
     }
   }
 
-  void stage_values(const Rows& values, size_t step) const {
+  AMX_KERNEL void stage_values(const Rows& values, size_t step) const {
     for (size_t channel = 0; channel < channel_steps_ * kUnit; channel += kLanes) {
       std::byte* top = values_ + (channel / kUnit * key_steps_ + step) * kStepBytes +
                        channel % kUnit * kTileRowBytes;

@@ -7,12 +7,9 @@
 
 namespace amx::AMX_BACKEND {
 
-template <class RowEncoding, class SumType>
-struct TileEngine {
-  using Encoding = RowEncoding;
-  using Sum = SumType;
+template <class Encoding, class Sum>
+struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
   using Session = TileSession;
-  static constexpr size_t kRows = 2 * kTileRows;
   static constexpr size_t kPasses = 1;
   static constexpr bool kStaged = false;  // Tiles load straight from the mapped file.
   static constexpr bool kRunsBesideVectors = true;

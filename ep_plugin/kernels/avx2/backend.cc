@@ -1,15 +1,12 @@
-// AVX2: int16 products, two multiplies and two adds for 32 of them.
+// AVX2: int16 products, a multiply and an add for 16 of them.
+#include "kernels/avx2/strassen_engine.h"
 #include "kernels/common/backend_of.h"
 #include "kernels/common/fp32_attention.h"
-#include "kernels/common/integer_engine.h"
 
 namespace amx::avx2 {
 namespace {
 
 static_assert(HWY_TARGET == HWY_AVX2);
-
-// 6 x 2 sums, two weights, the word and one product fill the 16 registers.
-constexpr size_t kStripRows = 6;
 
 // In assembly, because the compiler would reorder the integer adds and then spill.
 struct Vpmaddwd {
@@ -28,32 +25,22 @@ struct Vpmaddwd {
 
 // AVX2's int8 multiply saturates, and guarding it costs as much as the int16 product. So int8
 // weights are widened, and the activations keep their 16 bits.
-struct WidenedInt8Engine : IntegerEngine<kStripRows, Vpmaddwd> {
-  using Encoding = Int16Encoding;
+HWY_INLINE auto int8_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
+  // A stored word holds two of ours, so a stored step holds two steps.
+  const std::byte* from = stored_word(stored, step / 2, (step % 2 * kTileRows + word) / 2, column);
+  const auto order =
+      hn::Dup128VecFromValues(kU8, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+  const auto both = hn::BitCast(kI16, hn::TableLookupBytes(load_as(kU8, from), order));
+  return hn::ShiftRight<8>(word % 2 == 0 ? hn::ShiftLeft<8>(both) : both);
+}
 
-  static void stage(const std::byte* stored, size_t steps, std::byte* out) {
-    const auto order =
-        hn::Dup128VecFromValues(kU8, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
-    // A stored row of four inputs becomes two rows of two, so half a stored step fills a step.
-    for (size_t step = 0; step < steps; ++step) {
-      for (size_t tile = 0; tile < 2; ++tile) {
-        const std::byte* from =
-            stored + step / 2 * kStepBytes + tile * kTileBytes + step % 2 * kTileBytes / 2;
-        std::byte* to = out + step * kStepBytes + tile * kTileBytes;
-#pragma GCC unroll 16
-        for (size_t byte = 0; byte < kTileBytes / 2; byte += kVectorBytes) {
-          const auto quads =
-              hn::BitCast(kI16, hn::TableLookupBytes(load_as(kU8, from + byte), order));
-          std::byte* first = to + byte + round_down(byte, kTileRowBytes);
-          store_bytes(hn::ShiftRight<8>(hn::ShiftLeft<8>(quads)), first);
-          store_bytes(hn::ShiftRight<8>(quads), first + kTileRowBytes);
-        }
-      }
-    }
-  }
-};
+// 6 x 2 sums, two weights, the word and a temporary fill the 16 registers. Strassen's algorithm
+// stages 7/4 as many weights, which few rows do not repay.
+template <auto load_weights>
+using Engines = ByRows<IntegerEngine<Int16Encoding, 6, Vpmaddwd, load_weights>, 24,
+                       StrassenEngine<Vpmaddwd, load_weights>>;
 
-constexpr BackendOf<Int16Engine<kStripRows, Vpmaddwd>, WidenedInt8Engine, Fp32Attention> kBackend;
+constexpr BackendOf<Engines<bf16_as_int16>, Engines<int8_as_int16>, Fp32Attention> kBackend;
 
 }  // namespace
 

@@ -29,18 +29,17 @@ struct Vpdpbusd {
   }
 };
 
-struct Int8Engine : IntegerEngine<kStripRows, Vpdpbusd> {
-  static constexpr uint8_t kWeightBias = 128;
-  using Encoding = Int8Encoding<kWeightBias>;
+constexpr uint8_t kWeightBias = 128;
 
-  static void stage(const std::byte* stored, size_t steps, std::byte* out) {
-    for (size_t byte = 0; byte < steps * kStepBytes; byte += kVectorBytes) {
-      store_bytes(load_as(kU8, stored + byte) + hn::Set(kU8, kWeightBias), out + byte);
-    }
-  }
-};
+HWY_INLINE auto int8_as_uint8(const std::byte* stored, size_t step, size_t word, size_t column) {
+  return load_as(kU8, stored_word(stored, step, word, column)) + hn::Set(kU8, kWeightBias);
+}
 
-constexpr BackendOf<Int16Engine<kStripRows, Vpdpwssd>, Int8Engine, Fp32Attention> kBackend;
+constexpr BackendOf<
+    Always<IntegerEngine<Int16Encoding, kStripRows, Vpdpwssd, bf16_as_int16>>,
+    Always<IntegerEngine<Int8Encoding<kWeightBias>, kStripRows, Vpdpbusd, int8_as_uint8>>,
+    Fp32Attention>
+    kBackend;
 
 }  // namespace
 

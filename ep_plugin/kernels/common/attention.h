@@ -82,7 +82,7 @@ class AttentionTask {
     scatter_results(lane_offsets, vectors);
   }
 
-  void gather_queries(const size_t* lane_offsets, size_t vectors) {
+  AMX_KERNEL void gather_queries(const size_t* lane_offsets, size_t vectors) {
     const Floats scale = splat(job_.scale * std::numbers::log2e_v<float>);
     const float* q = job_.q.data;
     for (size_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
@@ -97,7 +97,7 @@ class AttentionTask {
     products_.set_queries(q_);
   }
 
-  void scatter_results(const size_t* lane_offsets, size_t vectors) const {
+  AMX_KERNEL void scatter_results(const size_t* lane_offsets, size_t vectors) const {
     float* out = job_.out.data;
     for (size_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
       const Floats share = splat(1) / load(total_ + lane);
@@ -112,7 +112,7 @@ class AttentionTask {
   }
 
   // One vector of queries takes in a block of scores. A hidden key adds an exact zero.
-  void soften(Range keys, size_t lane) {
+  AMX_KERNEL void soften(Range keys, size_t lane) {
     float* const scores = scores_ + lane;
     const Ints visible = hn::LoadU(kI32, visible_ + lane);
     for (size_t key = std::max<size_t>(keys.begin, visible_[lane]); key < keys.end; ++key) {
@@ -192,9 +192,8 @@ template <class Products>
 void attention(const AttentionJob& job, const Context& context) {
   const std::vector<Range> runs = query_runs(job, Products::kTaskTokens);
   const size_t kv_heads = job.heads.keys;
-  run_in_order(context.executor, runs.size() * kv_heads, [&](size_t task) {
-    // Late runs see the most keys: start with them, and end with the short tasks.
-    const Range queries = runs[runs.size() - 1 - task / kv_heads];
+  share_out(context.executor, runs.size() * kv_heads, [&](size_t task) {
+    const Range queries = runs[task / kv_heads];
     std::vector<const float*> path = path_to(job, queries.end - 1, task % kv_heads);
     AttentionTask<Products>(job, queries, task % kv_heads, path).run();
   });

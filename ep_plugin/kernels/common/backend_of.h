@@ -9,19 +9,34 @@
 
 namespace amx::AMX_BACKEND {
 
-template <class Bf16Engine, class Int8Engine, class AttentionProducts>
+// Two engines with the same results: one for up to kFewRows rows, and one for more.
+template <class Few, size_t kFewRows, class Many>
+struct ByRows {
+  template <class Visit>
+  static void choose(size_t rows, const Visit& visit) {
+    rows <= kFewRows ? visit(Few()) : visit(Many());
+  }
+};
+
+template <class Engine>
+using Always = ByRows<Engine, 0, Engine>;
+
+template <class Bf16Engines, class Int8Engines, class AttentionProducts>
 class BackendOf final : public Backend {
  public:
   void run(const LinearJob& job, const Context& context) const override {
-    (is_int8(job.weights) ? linear<Int8Engine> : linear<Bf16Engine>)(job, context);
+    with_engine(job.weights.format, job.x.rows,
+                [&]<class Engine>(Engine) { linear<Engine>(job, context); });
   }
 
   void run(const QkvJob& job, const Context& context) const override {
-    (is_int8(job.weights) ? qkv<Int8Engine> : qkv<Bf16Engine>)(job, context);
+    with_engine(job.weights.format, job.x.rows,
+                [&]<class Engine>(Engine) { qkv<Engine>(job, context); });
   }
 
   void run(const GatedMlpJob& job, const Context& context) const override {
-    (is_int8(job.down) ? gated_mlp<Int8Engine> : gated_mlp<Bf16Engine>)(job, context);
+    with_engine(job.down.format, job.x.rows,
+                [&]<class Engine>(Engine) { gated_mlp<Engine>(job, context); });
   }
 
   void run(const AttentionJob& job, const Context& context) const override {
@@ -42,14 +57,17 @@ class BackendOf final : public Backend {
     });
   }
 
-  KernelShape kernel_shape(WeightFormat format) const override {
-    return format == WeightFormat::kInt8 ? kernel_shape_of<Int8Engine>()
-                                         : kernel_shape_of<Bf16Engine>();
+  KernelShape kernel_shape(WeightFormat format, size_t rows) const override {
+    KernelShape shape{};
+    with_engine(format, rows, [&]<class Engine>(Engine) { shape = kernel_shape_of<Engine>(); });
+    return shape;
   }
 
  private:
-  static bool is_int8(const PackedWeights& weights) {
-    return weights.format == WeightFormat::kInt8;
+  template <class Visit>
+  static void with_engine(WeightFormat format, size_t rows, const Visit& visit) {
+    format == WeightFormat::kInt8 ? Int8Engines::choose(rows, visit)
+                                  : Bf16Engines::choose(rows, visit);
   }
 
   template <class Visit>

@@ -73,7 +73,8 @@ struct EncodingOf {
 struct Fp32Encoding : EncodingOf<float, 32> {
   static constexpr bool kElementwise = true;
 
-  static RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
+  static HWY_FLATTEN RowScale encode(const float* row, size_t depth, std::byte* out,
+                                     size_t stride) {
     write(row, depth, out, stride, [](const float* from) { return load(from); });
     return {};
   }
@@ -82,7 +83,8 @@ struct Fp32Encoding : EncodingOf<float, 32> {
 struct Bf16Encoding : EncodingOf<uint16_t, 32> {
   static constexpr bool kElementwise = true;
 
-  static RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
+  static HWY_FLATTEN RowScale encode(const float* row, size_t depth, std::byte* out,
+                                     size_t stride) {
     write(row, depth, out, stride, [](const float* from) {
       return hn::ConcatOdd(kU16, round_to_bf16(load(from + kLanes)), round_to_bf16(load(from)));
     });
@@ -94,14 +96,15 @@ struct Bf16Encoding : EncodingOf<uint16_t, 32> {
 struct Int16Encoding : EncodingOf<int16_t, 32> {
   static constexpr bool kElementwise = false;
 
-  static RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
+  static AMX_KERNEL RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
     const float peak = normalise_peak(row, depth);
-    // In this order of arguments a NaN reaches the scale, and so the whole result.
-    const float factor =
-        std::min(kActivationNormLimit / std::sqrt(dot(row, row, depth)), kInt16Limit);
+    const float norm = std::sqrt(dot(row, row, depth));
+    const float factor = std::min(kInt16Limit, kActivationNormLimit / norm);
+    // A row that is not finite gives NaN through its scale; its integers must still be in range.
+    if (std::isnan(norm)) std::fill_n(row, depth, 0.0F);
     write(row, depth, out, stride,
           [&](const float* from) { return round_to_int16(from, splat(factor)); });
-    return {peak / factor};
+    return {std::isnan(norm) ? norm : peak / factor};
   }
 };
 
@@ -110,7 +113,7 @@ template <int32_t kWeightBias>
 struct Int8Encoding : EncodingOf<int8_t, 64> {
   static constexpr bool kElementwise = false;
 
-  static RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
+  static AMX_KERNEL RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
     const float scale = largest_magnitude(row, depth) / kInt8Limit;
     const Floats factor = splat(1 / scale);
     Ints sum = hn::Zero(kI32);

@@ -1,18 +1,13 @@
-// What an instruction set supplies to the matrix product (gemm.h). An engine has:
+// What an instruction set supplies to the matrix product (gemm.h). An engine is an EngineOf with
 //
-//   Encoding                    of the activations (encodings.h)
-//   Sum                         float or int32_t
-//   kRows                       the rows of a strip
 //   multiply(block, sideline)   multiplies a strip by a panel; it makes kPasses over the steps, and
 //                               calls sideline() after each step
-//   kStaged                     whether weights need converting before use; if so, it also has
-//   stage(stored, steps, out)   which converts that many of the encoding's steps of one panel
-//   kRunsBesideVectors          whether the vector unit is free during a multiply
-//   Session                     is alive on a thread while it multiplies
+//   stage(stored, steps, out)   if kStaged: converts that many steps of one panel for multiply
+//   arrange(strip, rows, steps, out)   if kPlanes > 1: makes the planes of an encoded strip
 #pragma once
 
 #include "kernels/common/simd.h"
-#include "kernels/matrix.h"
+#include "kernels/packed_weights.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -26,13 +21,24 @@ struct Block {
   size_t stride;
   bool accumulate;     // add to the sums, or else replace them
   bool panel_streams;  // it comes from L2, and will be gone from L1 before its next use
+  size_t strip_plane_bytes = 0;
 };
 
-// What the engines on the vector unit have in common.
-struct VectorEngine {
+// The usual engine, on the vector unit; others override what differs.
+template <class RowEncoding, class SumType, size_t kStripRows>
+struct EngineOf {
+  using Encoding = RowEncoding;  // see encodings.h
+  using Sum = SumType;           // float or int32_t
+  static constexpr size_t kRows = kStripRows;
+
+  // An operand may consist of several planes, each a run of steps of these sizes.
+  static constexpr size_t kPlanes = 1;
+  static constexpr size_t kStripStepBytes = kRows * Encoding::kStepBytes;
+  static constexpr size_t kPanelStepBytes = kPanelColumns * Encoding::kStepBytes;
+
   static constexpr bool kStaged = true;
   static constexpr bool kRunsBesideVectors = false;
-  struct Session {};
+  struct Session {};  // alive on a thread while it multiplies
 };
 
 // Draws the next weights from memory into L2, a few lines at a time, while others are multiplied.

@@ -29,7 +29,7 @@ class Fp32Attention {
 
   void set_queries(const float* q) { q_ = q; }
 
-  void score(Range keys, size_t vectors, float* scores) const {
+  AMX_KERNEL void score(Range keys, size_t vectors, float* scores) const {
     with_constant<kVectors>(vectors, [&](auto count) {
       for (size_t key = 0; key < keys.size(); key += kRows) {
         multiply<count>({keys_ + (keys.begin + key) * stride_, stride_, 1}, q_, size_,
@@ -43,7 +43,7 @@ class Fp32Attention {
     store(b, scores + (key + 1) * kQueries + lane);
   }
 
-  void mix(Range keys, size_t vectors, const float* weights, float* out) const {
+  AMX_KERNEL void mix(Range keys, size_t vectors, const float* weights, float* out) const {
     with_constant<kVectors>(vectors, [&](auto count) {
       for (size_t channel = 0; channel < size_; channel += kRows) {
         multiply<count>({values_ + keys.begin * stride_ + channel, 1, stride_}, weights,
@@ -60,7 +60,8 @@ class Fp32Attention {
   };
 
   // In kv, a head's rows lie so far apart that they would all fall into the same cache sets.
-  const float* copy(Scratch& scratch, std::span<const float*> path, size_t offset) const {
+  AMX_KERNEL const float* copy(Scratch& scratch, std::span<const float*> path,
+                               size_t offset) const {
     const size_t count = round_up(path.size(), kKeyUnit) * stride_;
     auto* rows = scratch.take<float>(count);
     for (size_t key = 0; key < path.size(); ++key) {

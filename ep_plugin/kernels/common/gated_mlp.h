@@ -18,7 +18,11 @@ template <class Engine>
 void gate_directly(const Operand<Engine>& x, Operand<Engine>& hidden, const Context& context) {
   constexpr size_t kStep = Engine::Encoding::kStepInputs;
   const float* input_scales = hidden.weights().input_scales;
-  gemm(x, {0, x.weights().columns()}, 2 * kStep, context, [&](const auto product) {
+  const auto expect = [&](size_t row, Range columns) {
+    for (size_t first = columns.begin / 2; first < columns.end / 2; first += kStep)
+      __builtin_prefetch(hidden.at(row, first), 0, 2);
+  };
+  const auto finish = [&](const auto product) {
     const size_t end = product.columns.end / 2;
     for (size_t first = product.columns.begin / 2; first < end; first += kStep) {
       float values[kStep];
@@ -29,7 +33,8 @@ void gate_directly(const Operand<Engine>& x, Operand<Engine>& hidden, const Cont
       }
       hidden.fill_part(product.row, {first, first + kStep}, values);
     }
-  });
+  };
+  gemm(x, {0, x.weights().columns()}, 2 * kStep, context, Epilogue{expect, finish});
 }
 
 template <class Engine>
@@ -39,12 +44,16 @@ void gate_through_buffer(const Operand<Engine>& x, Operand<Engine>& hidden,
   const size_t stride = spread_stride<float>(channels);
   Scratch scratch;
   const Matrix<float> values{scratch.take<float>(x.rows() * stride), x.rows(), channels, stride};
-  gemm(x, {0, 2 * channels}, kPanelColumns, context, [&](const auto product) {
+  const auto expect = [&](size_t row, Range columns) {
+    prefetch(values[row] + columns.begin / 2, columns.size() / 2);
+  };
+  const auto finish = [&](const auto product) {
     float* row = values[product.row];
     for (size_t i = product.columns.begin / 2; i < product.columns.end / 2; i += kLanes) {
       store(gated(product, i), row + i);
     }
-  });
+  };
+  gemm(x, {0, 2 * channels}, kPanelColumns, context, Epilogue{expect, finish});
   hidden.fill([&](size_t row) { return values[row]; }, {}, context.executor);
 }
 

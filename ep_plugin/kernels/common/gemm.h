@@ -32,10 +32,21 @@ struct ProductRow {
   }
 };
 
+// What becomes of the product. finish(ProductRow) is called on every piece of every row, and
+// expect(row, columns) somewhat earlier, to prefetch: rows lie a page or more apart.
+template <class Expect, class Finish>
+struct Epilogue {
+  Expect expect;
+  Finish finish;
+};
+template <class Expect, class Finish>
+Epilogue(Expect, Finish) -> Epilogue<Expect, Finish>;
+
 template <class Engine>
 constexpr KernelShape kernel_shape_of() {
-  using Encoding = Engine::Encoding;
-  return {Engine::kRows, Encoding::kStepBytes / Encoding::kStepInputs, Engine::kStaged};
+  constexpr size_t kInputs = Engine::Encoding::kStepInputs;
+  return {Engine::kRows, Engine::kPlanes, Engine::kStripStepBytes / kInputs,
+          Engine::kPanelStepBytes / kInputs, Engine::kStaged};
 }
 
 // One thread's part in a product.
@@ -44,7 +55,7 @@ class GemmWorker {
   using Sum = Engine::Sum;
   using Encoding = Engine::Encoding;
   static constexpr size_t kRows = Engine::kRows;
-  static constexpr size_t kStagedStepBytes = kPanelColumns * Encoding::kStepBytes;
+
   // Few enough that a task is claimed late, and enough to hide a trip to memory.
   static constexpr size_t kLookaheadStrips = 8;
 
@@ -105,12 +116,6 @@ class GemmWorker {
     const size_t panels = current.columns.size() / kPanelColumns;
     const size_t strips = ceil_div(current.rows.size(), kRows);
     const size_t late_strips = std::min(strips, kLookaheadStrips);
-    const size_t panel_bytes = staged_bytes(depth.end);
-    const std::byte* first_panel = nullptr;
-    for (size_t panel = panels; panel-- > 0;) {
-      first_panel =
-          stage(current.columns.begin + panel * kPanelColumns, depth, panel * panel_bytes);
-    }
 
     for (size_t strip = 0; strip < strips; ++strip) {
       if (strip == strips - late_strips) {
@@ -122,10 +127,14 @@ class GemmWorker {
       }
       const Range rows = current.rows.piece(current.rows.begin + strip * kRows, kRows);
       Sum* sums = sums_ + strip % 2 * kRows * stride_;  // The other half may be in the backlog.
+      expect(rows, current.columns);
       for (size_t k = 0; k < depth.end; k += blocking_.depth) {
         for (size_t panel = 0; panel < panels; ++panel) {
-          multiply(rows, first_panel + panel * panel_bytes + staged_bytes(k),
-                   depth.piece(k, blocking_.depth), sums + panel * kPanelColumns);
+          const size_t column = current.columns.begin + panel * kPanelColumns;
+          const Range inputs = depth.piece(k, blocking_.depth);
+          const size_t offset = staged_bytes(panel * depth.end + k);
+          multiply(rows, piece(column, inputs, offset, strip == 0), inputs,
+                   sums + panel * kPanelColumns);
         }
       }
       finish({rows, current.columns, sums});
@@ -149,11 +158,12 @@ class GemmWorker {
           look_ahead(ahead, std::min(end, stored(columns_.end, 0)), strips, inputs);
         }
 
-        const std::byte* panel = stage(column, inputs, 0);
         for (size_t strip = 0; strip < strips; ++strip) {
           const Range rows = current.rows.piece(current.rows.begin + strip * kRows, kRows);
           Sum* sums = sums_ + strip * kRows * stride_;
-          multiply(rows, panel, inputs, sums + (column - current.columns.begin));
+          if (last) expect(rows, current.columns);
+          multiply(rows, piece(column, inputs, 0, strip == 0), inputs,
+                   sums + (column - current.columns.begin));
           if (last) finish({rows, current.columns, sums});
         }
       }
@@ -161,20 +171,22 @@ class GemmWorker {
   }
 
   static size_t staged_bytes(size_t inputs) {
-    return inputs / Encoding::kStepInputs * kStagedStepBytes;
+    return inputs / Encoding::kStepInputs * Engine::kPlanes * Engine::kPanelStepBytes;
   }
 
   const std::byte* stored(size_t column, size_t input) const {
     return weights_.step(column / kPanelColumns, input / weights_.step_inputs());
   }
 
-  const std::byte* stage(size_t column, Range inputs, [[maybe_unused]] size_t offset) const {
+  // A piece of a panel, as the engine reads it. Its first use converts it, to `offset`.
+  const std::byte* piece(size_t column, Range inputs, [[maybe_unused]] size_t offset,
+                         [[maybe_unused]] bool first_use) const {
+    const std::byte* source = stored(column, inputs.begin);
     if constexpr (Engine::kStaged) {
-      Engine::stage(stored(column, inputs.begin), inputs.size() / Encoding::kStepInputs,
-                    staged_ + offset);
+      if (first_use) Engine::stage(source, inputs.size() / Encoding::kStepInputs, staged_ + offset);
       return staged_ + offset;
     } else {
-      return stored(column, inputs.begin);
+      return source;
     }
   }
 
@@ -184,7 +196,7 @@ class GemmWorker {
     lookahead_ = Lookahead(begin, end - begin, calls);
   }
 
-  void multiply(Range rows, const std::byte* panel, Range inputs, Sum* sums) {
+  AMX_KERNEL void multiply(Range rows, const std::byte* panel, Range inputs, Sum* sums) {
     const Block<Sum> block{x_.at(rows.begin, inputs.begin),
                            rows.size(),
                            panel,
@@ -192,7 +204,8 @@ class GemmWorker {
                            sums,
                            stride_,
                            inputs.begin > 0,
-                           blocking_.order == LoopOrder::kActivationsStay};
+                           blocking_.order == LoopOrder::kActivationsStay,
+                           x_.plane_bytes()};
     if constexpr (Engine::kRunsBesideVectors) {
       Engine::multiply(block, [this] {
         lookahead_();
@@ -201,6 +214,10 @@ class GemmWorker {
     } else {
       Engine::multiply(block, lookahead_);
     }
+  }
+
+  void expect(Range rows, Range columns) const {
+    for (size_t row = rows.begin; row < rows.end; ++row) epilogue_.expect(row, columns);
   }
 
   // An engine with a unit of its own leaves the vector unit idle, so its epilogue waits to run
@@ -215,10 +232,10 @@ class GemmWorker {
     while (backlog_.rows.size() > 0) finish_row();
   }
 
-  HWY_NOINLINE void finish_row() {
+  AMX_KERNEL void finish_row() {
     const size_t row = backlog_.rows.begin++;
-    epilogue_(ProductRow<Sum>{row, backlog_.columns, backlog_.sums, x_.scale(row),
-                              weights_.column_scales});
+    epilogue_.finish(ProductRow<Sum>{row, backlog_.columns, backlog_.sums, x_.scale(row),
+                                     weights_.column_scales});
     backlog_.sums += stride_;
   }
 
@@ -238,8 +255,8 @@ class GemmWorker {
   Backlog backlog_;
 };
 
-// Multiplies `x` by its weights, for at least `columns`, and calls epilogue(ProductRow) on every
-// piece of every row. Pieces begin at multiples of `unit`, which is a whole number of panels.
+// Multiplies `x` by its weights, for at least `columns`. The pieces that the epilogue gets begin at
+// multiples of `unit`, which is a whole number of panels.
 template <class Engine, class Epilogue>
 void gemm(const Operand<Engine>& x, Range columns, size_t unit, const Context& context,
           const Epilogue& epilogue) {
@@ -261,11 +278,9 @@ void gemm(const Operand<Engine>& x, Range columns, size_t unit, const Context& c
   });
 }
 
-// Calls visit(rows) for equal slabs of rows, so that working memory does not grow with the tokens.
-// A slab is large enough that reading the weights again costs little.
+// Calls visit(rows) for equal slabs of rows.
 template <class Visit>
 void for_each_slab(size_t rows, const Visit& visit) {
-  constexpr size_t kSlabRows = 768;
   constexpr size_t kWholeStrips = 96;  // of any engine
   if (rows == 0) return;
   const size_t size = round_up(ceil_div(rows, ceil_div(rows, kSlabRows)), kWholeStrips);

@@ -10,7 +10,12 @@ template <class Engine>
 void project(const Operand<Engine>& x, size_t first_row, const LinearJob& job,
              const Context& context) {
   const size_t outputs = job.out.columns;
-  gemm(x, {0, outputs}, kPanelColumns, context, [&](const auto product) {
+  const auto expect = [&](size_t row, Range columns) {
+    prefetch(job.out[first_row + row] + columns.begin, columns.size());
+    if (job.residual.data != nullptr)
+      prefetch(job.residual[first_row + row] + columns.begin, columns.size());
+  };
+  const auto finish = [&](const auto product) {
     const size_t row = first_row + product.row;
     const size_t first = product.columns.begin;
     const float* bias = job.bias != nullptr ? job.bias + first : nullptr;
@@ -24,7 +29,8 @@ void project(const Operand<Engine>& x, size_t first_row, const LinearJob& job,
       if (residual != nullptr) y += at.load(residual);
       at.store(y, out);
     });
-  });
+  };
+  gemm(x, {0, outputs}, kPanelColumns, context, Epilogue{expect, finish});
 }
 
 template <class Engine>

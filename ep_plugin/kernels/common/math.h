@@ -69,7 +69,7 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
   }
 }
 
-inline float dot(const float* a, const float* b, size_t size) {
+inline AMX_KERNEL float dot(const float* a, const float* b, size_t size) {
   // Four sums, since one would wait on its own latency.
   Floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
   const size_t bulk = round_down(size, 4 * kLanes);
@@ -88,7 +88,7 @@ inline float inverse_rms(const float* x, size_t size, float epsilon) {
   return 1 / std::sqrt(dot(x, x, size) / static_cast<float>(size) + epsilon);
 }
 
-inline void rms_norm(const float* x, size_t size, Norm norm, float* out) {
+inline AMX_KERNEL void rms_norm(const float* x, size_t size, Norm norm, float* out) {
   const Floats factor = splat(inverse_rms(x, size, norm.epsilon));
   for_each_slot(size, [&](auto at) { at.store(at.load(x) * factor * at.load(norm.gain), out); });
 }

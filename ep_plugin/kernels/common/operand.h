@@ -12,35 +12,47 @@ namespace amx::AMX_BACKEND {
 
 template <class Engine>
 class Operand {
- public:
   using Encoding = Engine::Encoding;
-  static constexpr size_t kStripStepBytes = Engine::kRows * Encoding::kStepBytes;
+  static constexpr size_t kEncodedStepBytes = Engine::kRows * Encoding::kStepBytes;
 
+ public:
   Operand(Scratch& scratch, size_t rows, const PackedWeights& weights)
       : weights_(weights),
         rows_(rows),
-        strip_bytes_(weights.depth() / Encoding::kStepInputs * kStripStepBytes),
-        data_(scratch.take<std::byte>(ceil_div(rows, Engine::kRows) * strip_bytes_)),
+        steps_(weights.depth() / Encoding::kStepInputs),
+        data_(scratch.take<std::byte>(ceil_div(rows, Engine::kRows) * Engine::kPlanes *
+                                      plane_bytes())),
         scales_(scratch.take<RowScale>(rows)) {}
 
   size_t rows() const { return rows_; }
+  size_t plane_bytes() const { return steps_ * Engine::kStripStepBytes; }
   const PackedWeights& weights() const { return weights_; }
   RowScale scale(size_t row) const { return scales_[row]; }
 
+  // In the first plane.
   std::byte* at(size_t row, size_t input) const {
-    return data_ + row / Engine::kRows * strip_bytes_ +
-           input / Encoding::kStepInputs * kStripStepBytes +
+    return data_ + row / Engine::kRows * Engine::kPlanes * plane_bytes() +
+           input / Encoding::kStepInputs * Engine::kStripStepBytes +
            row % Engine::kRows * Encoding::kStepBytes;
   }
 
   // Encodes source(row), a pointer to weights().inputs floats, for every row.
   template <class Source>
   void fill(const Source& source, Norm norm, const Executor& executor) {
-    run_in_order(executor, ceil_div(rows_, Engine::kRows), [&](size_t strip) {
+    share_out(executor, ceil_div(rows_, Engine::kRows), [&](size_t strip) {
+      const Range rows = Range{0, rows_}.piece(strip * Engine::kRows, Engine::kRows);
       Scratch scratch;
       auto* values = scratch.take<float>(weights_.depth());
-      const Range rows = Range{0, rows_}.piece(strip * Engine::kRows, Engine::kRows);
-      for (size_t row = rows.begin; row < rows.end; ++row) fill_row(row, source(row), norm, values);
+      std::byte* encoded = Engine::kPlanes > 1 ? scratch.take<std::byte>(steps_ * kEncodedStepBytes)
+                                               : at(rows.begin, 0);
+      for (size_t row = rows.begin; row < rows.end; ++row) {
+        prepare(source(row), norm, values);
+        scales_[row] = Encoding::encode(values, weights_.depth(),
+                                        encoded + (row - rows.begin) * Encoding::kStepBytes,
+                                        kEncodedStepBytes);
+      }
+      if constexpr (Engine::kPlanes > 1)
+        Engine::arrange(encoded, rows.size(), steps_, at(rows.begin, 0));
     });
   }
 
@@ -48,12 +60,13 @@ class Operand {
   void fill_part(size_t row, Range inputs, const float* values) const
     requires Encoding::kElementwise
   {
-    Encoding::encode(values, inputs.size(), at(row, inputs.begin), kStripStepBytes);
+    Encoding::encode(values, inputs.size(), at(row, inputs.begin), kEncodedStepBytes);
     if (inputs.begin == 0) scales_[row] = {};
   }
 
  private:
-  void fill_row(size_t row, const float* x, Norm norm, float* values) {
+  // Does to a row what packing did to the weights, in reverse.
+  AMX_KERNEL void prepare(const float* x, Norm norm, float* values) const {
     const size_t inputs = weights_.inputs;
     const size_t depth = weights_.depth();
     const float* input_scales = weights_.input_scales;
@@ -67,12 +80,11 @@ class Operand {
     }
     std::memset(values + inputs, 0, (depth - inputs) * sizeof(float));
     if (weights_.format == WeightFormat::kInt8) rotate(values, depth);
-    scales_[row] = Encoding::encode(values, depth, at(row, 0), kStripStepBytes);
   }
 
   const PackedWeights& weights_;
   size_t rows_;
-  size_t strip_bytes_;
+  size_t steps_;
   std::byte* data_;
   RowScale* scales_;
 };

@@ -42,24 +42,32 @@ void project_heads(const QkvJob& job, Range columns, const int64_t* picked, size
     x.fill([&](size_t row) { return job.x[token_of(slab.begin + row)]; }, job.norm,
            context.executor);
 
-    gemm(x, columns, std::lcm(size, kPanelColumns), context, [&](const auto product) {
-      const size_t row = slab.begin + product.row;
-      const size_t end = std::min(columns.end, product.columns.end);
-      for (size_t column = std::max(columns.begin, product.columns.begin); column < end;
-           column += size) {
-        const bool is_query = column < keys_begin;
-        float* head = is_query ? job.q[row] + column : job.kv[row] + (column - keys_begin);
+    // Calls visit(column, where its head goes) for each head in a piece of a row.
+    const auto for_each_head = [&](size_t row, Range piece, const auto& visit) {
+      const size_t end = std::min(columns.end, piece.end);
+      for (size_t column = std::max(columns.begin, piece.begin); column < end; column += size) {
+        visit(column, column < keys_begin ? job.q[slab.begin + row] + column
+                                          : job.kv[slab.begin + row] + (column - keys_begin));
+      }
+    };
+    const auto expect = [&](size_t row, Range piece) {
+      prefetch(job.rotary[token_of(slab.begin + row)], size);
+      for_each_head(row, piece, [&](size_t, float* head) { prefetch(head, size); });
+    };
+    const auto finish = [&](const auto product) {
+      for_each_head(product.row, product.columns, [&](size_t column, float* head) {
         const float* bias = job.bias != nullptr ? job.bias + column : nullptr;
         for_each_slot(size, [&](auto at) {
           const Floats y = product[column + at.index];
           at.store(bias != nullptr ? y + at.load(bias) : y, head);
         });
         if (column < values_begin) {
-          norm_and_rotate(head, size, is_query ? job.query_norm : job.key_norm,
-                          job.rotary[token_of(row)]);
+          norm_and_rotate(head, size, column < keys_begin ? job.query_norm : job.key_norm,
+                          job.rotary[token_of(slab.begin + product.row)]);
         }
-      }
-    });
+      });
+    };
+    gemm(x, columns, std::lcm(size, kPanelColumns), context, Epilogue{expect, finish});
   });
 }
 

@@ -23,7 +23,7 @@ inline constexpr auto kRotationSigns = [] {
 }();
 
 // Signs, then the Walsh-Hadamard transform. `size` is a power of two, 64 or more.
-inline void hadamard(float* row, size_t size) {
+inline AMX_KERNEL void hadamard(float* row, size_t size) {
   const Floats unit = splat(1 / std::sqrt(static_cast<float>(size)));
   const Ints lane = hn::Iota(kI32, 0);
   for (size_t k = 0; k < size; k += kLanes) {

@@ -7,9 +7,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/matrix.h"
+
 #ifndef AMX_BACKEND
 #define AMX_BACKEND portable
 #endif
+
+// A hot loop, compiled as one piece. Left to its own budget, GCC stops inlining lambdas in a file
+// this large, and calls a function for a single instruction.
+#define AMX_KERNEL __attribute__((noinline, flatten))
 
 namespace amx::AMX_BACKEND {
 
@@ -31,6 +37,10 @@ using Ints = hn::Vec<decltype(kI32)>;
 HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
 HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
+
+HWY_INLINE void prefetch(const float* from, size_t count) {
+  for (size_t i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(from + i, 0, 2);
+}
 
 // Raw bytes as the lanes of `tag`, and back.
 template <class Tag>

@@ -17,15 +17,13 @@ HWY_INLINE Floats widen(Ints words) {
 
 // Staged weights are plain rows: [input][32 columns].
 template <WeightFormat kFormat>
-struct Fp32Engine : VectorEngine {
-  using Encoding = Fp32Encoding;
-  using Sum = float;
+struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
   // As many sums as leave room for the operands, in 32 registers or in 16.
   static constexpr size_t kVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
-  static constexpr size_t kRows = 6;
+
   static constexpr size_t kPasses = kPanelColumns / (kVectors * kLanes);
 
-  static void stage(const std::byte* stored, size_t steps, std::byte* out) {
+  static AMX_KERNEL void stage(const std::byte* stored, size_t steps, std::byte* out) {
     constexpr size_t kPerWord = kFormat == WeightFormat::kBf16 ? 2 : 4;
     auto* rows = reinterpret_cast<float*>(out);
     for (size_t word = 0; word < steps * Encoding::kStepInputs / kPerWord; ++word) {
@@ -50,8 +48,8 @@ struct Fp32Engine : VectorEngine {
 
  private:
   template <size_t kCount>
-  static HWY_NOINLINE void multiply_columns(const Block<Sum>& block, size_t column,
-                                            Lookahead& lookahead) {
+  static AMX_KERNEL void multiply_columns(const Block<Sum>& block, size_t column,
+                                          Lookahead& lookahead) {
     const auto place = [&](size_t i) {
       return block.sums + i / kVectors * block.stride + column + i % kVectors * kLanes;
     };
@@ -73,7 +71,8 @@ struct Fp32Engine : VectorEngine {
   }
 };
 
-constexpr BackendOf<Fp32Engine<WeightFormat::kBf16>, Fp32Engine<WeightFormat::kInt8>, Fp32Attention>
+constexpr BackendOf<Always<Fp32Engine<WeightFormat::kBf16>>,
+                    Always<Fp32Engine<WeightFormat::kInt8>>, Fp32Attention>
     kBackend;
 
 }  // namespace
