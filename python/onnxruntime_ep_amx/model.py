@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.batching import batches, pad
 from onnxruntime_ep_amx.folder import (
     MODEL_FILE,
@@ -18,6 +17,7 @@ from onnxruntime_ep_amx.folder import (
 )
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.prompts import Encoded, Prompt
+from onnxruntime_ep_amx.runtime import selected_isa
 from onnxruntime_ep_amx.sessions import open_session
 
 Floats = NDArray[np.float32]
@@ -47,7 +47,7 @@ class Model:
             max_tokens=min(self.max_tokens, longest),
         )
         self._session = open_session(Path(folder, MODEL_FILE), threads)
-        self.back_end = _native.selected_isa() if self.manifest.fused else "stock ONNX Runtime"
+        self.back_end = selected_isa() if self.manifest.fused else "stock ONNX Runtime"
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._output = self._find_output(folder)
 

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions with our operators, on as many threads as this process may really use."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -8,8 +9,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.runtime import get_library_path
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.messages import AmxError, notice
+from onnxruntime_ep_amx.runtime import get_library_path, selected_isa
+
+_notice_once = functools.cache(notice)
 
 
 def open_session(model_file: Path, threads: int | None = None) -> ort.InferenceSession:
@@ -18,7 +22,10 @@ def open_session(model_file: Path, threads: int | None = None) -> ort.InferenceS
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or default_threads()
     options.enable_mem_pattern = False  # Our shapes depend on the data, not only on its shape.
-    options.log_severity_level = 4  # What it would log as an error, it also raises.
+    options.log_severity_level = 4  # Errors are raised too, and our warnings become notices.
+    selected_isa()  # Refuses a bad ORT_AMX_ISA in its own words.
+    for message in _native.notices():
+        _notice_once(message)
     try:
         options.register_custom_ops_library(get_library_path())
         return ort.InferenceSession(model_file, options, providers=["CPUExecutionProvider"])

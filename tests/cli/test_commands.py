@@ -69,6 +69,12 @@ def test_info_names_the_back_end_and_why_not_a_better_one(cli, isa):
         assert line.endswith(obstacle or " available")
 
 
+def test_the_librarys_notices_are_shown_once(cli, classify, monkeypatch):
+    monkeypatch.setattr(_native, "notices", lambda: ["A slower back end runs"])
+    assert [classify("good").err for _ in range(2)] == ["A slower back end runs\n", ""]
+    assert "A slower back end runs" in cli("info").err
+
+
 def test_an_unknown_back_end_is_an_error(cli, classify, monkeypatch):
     monkeypatch.setenv("ORT_AMX_ISA", "sse9")
     assert "sse9" in cli("info", status=1).err

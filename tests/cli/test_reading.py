@@ -141,6 +141,11 @@ def test_a_large_cell_is_kept_whole_and_its_cut_is_counted(read):
     assert "truncated to fit 512 tokens: 1" in result.err
 
 
+def test_rows_past_the_memory_limit_are_refused(read, monkeypatch):
+    monkeypatch.setattr("onnxruntime_ep_amx.jobs.reading._MEMORY_LIMIT", "1 MB")
+    assert "too large to stream" in read("text\n" + "good\n" * 1_000_000, status=1).err
+
+
 @pytest.mark.parametrize(
     ("name", "content", "flags", "message"),
     [

@@ -86,6 +86,23 @@ def test_another_job_cannot_continue_it(job, cli, exported, interrupted):
     assert Path("out.csv").read_text() == interrupted
 
 
+def test_a_job_that_finished_no_row_is_simply_run_again(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Model, "run", fail_on_rows(Model.run))
+        job("-o", "out.csv", status=1)
+    job("-o", "out.csv")
+    assert Path("out.csv").read_text() == job().out
+
+
+def fail_on_rows(run):
+    def failing(model, rows):
+        if rows:
+            raise OSError("no")
+        return run(model, rows)
+
+    return failing
+
+
 def test_a_shortened_output_is_noticed(job, interrupted):
     Path("out.csv").write_text(interrupted[:100])
     assert "lost finished rows" in job("-o", "out.csv", "--resume", status=1).err

@@ -2,8 +2,8 @@ import os
 from importlib.metadata import version
 
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.runtime import get_library_path
+from onnxruntime_ep_amx.messages import notice
+from onnxruntime_ep_amx.runtime import get_library_path, selected_isa
 from onnxruntime_ep_amx.sessions import default_threads
 
 
@@ -15,8 +15,7 @@ def info() -> None:
     print(f"Threads: {default_threads()}")
     for name, obstacle in _native.isa_report():
         print(f"  {name:9}{f'unavailable: {obstacle}' if obstacle else 'available'}")
-    try:
-        selected = _native.selected_isa()
-    except (ValueError, RuntimeError) as error:
-        raise AmxError(str(error)) from error
-    print(f"Back end: {selected}{' (set by ORT_AMX_ISA)' if os.getenv('ORT_AMX_ISA') else ''}")
+    forced = " (set by ORT_AMX_ISA)" if os.getenv("ORT_AMX_ISA") else ""
+    print(f"Back end: {selected_isa()}{forced}")
+    for message in _native.notices():
+        notice(message)

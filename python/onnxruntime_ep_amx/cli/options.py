@@ -12,7 +12,7 @@ OutputFolder = Annotated[
 Weights = Annotated[
     str, Option(metavar="bf16|int8", help="int8 is smaller and less exact: check it with verify.")
 ]
-Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
+Texts = Annotated[list[str] | None, Argument(metavar="TEXT", show_default=False)]
 Input = Annotated[
     Path | None,
     Option(metavar="FILE", help="CSV, TSV, JSON Lines, Parquet or plain lines; - is stdin."),

@@ -9,8 +9,8 @@ from onnxruntime_ep_amx.jobs.scoring import Scoring
 
 def rerank(
     folder: options.Folder,
-    query: Annotated[str | None, Argument(metavar="[QUERY]")] = None,
-    documents: Annotated[list[str] | None, Argument(metavar="[DOCUMENT]...")] = None,
+    query: Annotated[str | None, Argument(metavar="QUERY")] = None,
+    documents: Annotated[list[str] | None, Argument(metavar="DOCUMENT")] = None,
     instruction: options.Instruction = None,
     input: options.Input = None,
     column: Annotated[

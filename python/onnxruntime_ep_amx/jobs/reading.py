@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
-from typing import IO
+from typing import IO, Any
 from uuid import uuid4
 
 import duckdb
@@ -22,6 +22,7 @@ from onnxruntime_ep_amx.messages import AmxError, notice
 
 STDIN = Path("-")
 MAX_ROW_BYTES = 16 << 20
+_MEMORY_LIMIT = "1 GB"
 _HEAD_LINES = 100  # How far down a header may be.
 _NOT_TEXT = {".xlsx", ".xls", ".ods", ".gz", ".zip"}
 
@@ -35,7 +36,7 @@ def open_table(source: Source) -> Iterator[Table]:
     if path.suffix.lower() in _NOT_TEXT:
         raise AmxError(f"Cannot read {name}: unpack it, or save it as CSV, JSON Lines or Parquet")
     with ExitStack() as stack:
-        database = stack.enter_context(_connect())
+        database = stack.enter_context(_database(name))
         try:
             if format_of(path) is Format.PARQUET:
                 table = _parquet(database, address(stack.enter_context(path.open("rb"))))
@@ -54,21 +55,25 @@ def open_table(source: Source) -> Iterator[Table]:
                 f"{name} is not {encoding} text: name its encoding, as in --encoding cp1252 or "
                 "--encoding utf-16"
             ) from error
-        except duckdb.Error as error:
-            raise AmxError(f"Cannot read {name}: {_cause(error)}") from error
         yield table
 
 
-def _connect() -> Database:
-    database = duckdb.connect(
-        config={
-            "threads": 1,  # The cores are the model's.
-            "memory_limit": "1GB",
-            "temp_directory": str(Path(gettempdir(), f"ort-amx-{uuid4().hex}")),
-            "autoinstall_known_extensions": False,
-        }
-    )
-    return database.execute("SET enable_progress_bar = false")
+@contextmanager
+def _database(name: str) -> Iterator[Database]:
+    settings: dict[str, Any] = {
+        "threads": 1,  # The cores are the model's.
+        "memory_limit": _MEMORY_LIMIT,
+        "temp_directory": str(Path(gettempdir(), f"ort-amx-{uuid4().hex}")),
+        "enable_external_file_cache": False,
+        "autoinstall_known_extensions": False,
+    }
+    try:
+        with duckdb.connect(config=settings) as database:
+            yield database.execute("SET enable_progress_bar = false")
+    except duckdb.OutOfMemoryException as error:
+        raise AmxError(f"The rows of {name} are too large to stream in {_MEMORY_LIMIT}") from error
+    except duckdb.Error as error:
+        raise AmxError(f"Cannot read {name}: {_cause(error)}") from error
 
 
 def _open_text(path: Path, encoding: str) -> IO[str]:
@@ -123,7 +128,9 @@ def _parquet(database: Database, file: Path) -> Table:
 def _json(database: Database, file: Path, column: str) -> Table:
     """Objects are kept whole, and their types are JSON's own: no string becomes a date."""
     source = f"read_json_objects({literal(file)}, maximum_object_size = {MAX_ROW_BYTES})"
-    ((structure,),) = database.sql(f"SELECT json_group_structure(json) FROM {source}").fetchall()
+    # One object of each shape, since merging shapes keeps every object that it is given in memory.
+    shapes = f"SELECT first(json) AS json FROM {source} GROUP BY json_structure(json)"
+    ((structure,),) = database.sql(f"SELECT json_group_structure(json) FROM ({shapes})").fetchall()
     kinds = json.loads(structure or '"NULL"')
     if kinds == "NULL":
         kinds = {column: "VARCHAR"}

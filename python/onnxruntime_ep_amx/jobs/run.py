@@ -64,7 +64,7 @@ def run_job(
             if file:
                 notice(f"Stopped after {file.rows:,} rows: --resume continues from there")
             raise
-        except (OSError, duckdb.Error) as error:
+        except (OSError, duckdb.IOException) as error:
             if not file:
                 raise
             raise AmxError(f"Cannot write {output}: {error}") from error

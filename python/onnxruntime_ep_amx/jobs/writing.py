@@ -11,7 +11,7 @@ from onnxruntime_ep_amx.jobs.table import Table, address, identifier, literal
 from onnxruntime_ep_amx.messages import AmxError, notice
 
 _PARQUET_TYPES = {"label": "VARCHAR", "score": "FLOAT", "embedding": "FLOAT[]"}
-_PARQUET_GROUP_ROWS = 8192  # What the writer holds in memory.
+_PARQUET_GROUP_ROWS = 2048  # What the writer holds in memory.
 
 
 def output_format(path: Path) -> Format:
@@ -32,8 +32,9 @@ class OutputFile:
         self._record = _beside(path, "resume")
         self._lines = _beside(path, "scores") if format_of(path) is Format.PARQUET else path
         self.rows = self._size = 0
-        if self._record.exists():
-            self._continue(resume)
+        record = read_json(self._record) if self._record.exists() else {}
+        if record.get("rows"):
+            self._continue(record, resume)
         elif resume:
             notice(f"{path} has no unfinished job: starting from the first row")
 
@@ -42,7 +43,7 @@ class OutputFile:
         return self._size > 0
 
     def append(self, text: str, rows: int) -> None:
-        if not self._record.exists():
+        if not self._size:
             self._save_record()  # No half-written output ever looks finished.
         with self._lines.open("ab") as file:
             file.truncate(self._size)  # A killed job may have left half a window.
@@ -59,11 +60,10 @@ class OutputFile:
         if self._lines != self._path:
             self._lines.unlink()
 
-    def _continue(self, resume: bool) -> None:
+    def _continue(self, record: dict[str, Any], resume: bool) -> None:
         start_again = f"delete {self._record} to start again"
         if not resume:
             raise AmxError(f"{self._path} is unfinished: add --resume, or {start_again}")
-        record = read_json(self._record)
         changed = [key for key, value in self._job.items() if record.get(key) != value]
         if changed:
             raise AmxError(f"{self._path} was begun with another {changed[0]}: {start_again}")
