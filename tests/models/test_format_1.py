@@ -19,7 +19,7 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 TOLERANCES = {"bf16": EXPECTED["bf16_error"], "int8": INT8_TOLERANCE}
 
 
-@pytest.mark.parametrize("weights", ["bf16"])
+@pytest.mark.parametrize("weights", TOLERANCES)
 def test_a_stored_folder_gives_its_logits(isa, weights):
     logits = open_raw(STORED / weights)(padded(EXPECTED["input_ids"]))
     assert relative_error(logits, np.array(EXPECTED["logits"])) <= TOLERANCES[weights]
