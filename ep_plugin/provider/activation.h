@@ -11,8 +11,8 @@ namespace amx {
 
 struct ActivationMatch {
   Activation activation = Activation::kNone;
-  std::string_view name = {};
-  std::vector<Ort::ConstNode> nodes = {};  // The last gives the result.
+  std::string_view name;
+  std::vector<Ort::ConstNode> nodes;  // The last gives the result.
 };
 
 // The activation that `x` goes through, if nothing else reads `x` or a value along the way.

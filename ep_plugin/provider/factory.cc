@@ -1,5 +1,8 @@
 #include "provider/factory.h"
 
+#include <memory>
+#include <type_traits>
+
 #include "ops/domain.h"
 #include "provider/provider.h"
 
@@ -23,7 +26,8 @@ OrtStatus* offer_cpu(OrtEpFactory* self, const OrtHardwareDevice* const* devices
 OrtStatus* create_provider(OrtEpFactory*, const OrtHardwareDevice* const*,
                            const OrtKeyValuePairs* const*, size_t, const OrtSessionOptions*,
                            const OrtLogger* logger, OrtEp** provider) noexcept {
-  return guarded(kProviderName, [&] { *provider = new Provider(Ort::Logger(logger)); });
+  return guarded(kProviderName,
+                 [&] { *provider = std::make_unique<Provider>(Ort::Logger(logger)).release(); });
 }
 
 template <class T>

@@ -76,7 +76,7 @@ bool is_product(Ort::ConstNode node) {
 }
 
 Product match_product(Ort::ConstNode node) {
-  Product product{{node}, match_weights(node)};
+  Product product{{node}, match_weights(node), {}, {}};
   require(!node.GetInputs()[0].IsConstantInitializer(), "its input is a constant too");
   require(!has_transposed_input(node),
           "its input is transposed, which is free on the CPU provider");

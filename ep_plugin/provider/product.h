@@ -21,8 +21,8 @@ struct ProductWeights {
 struct Product {
   std::vector<Ort::ConstNode> nodes;  // in order
   ProductWeights weights;
-  std::vector<float> bias = {};  // [outputs], or empty
-  ActivationMatch activation = {};
+  std::vector<float> bias;  // [outputs], or empty
+  ActivationMatch activation;
 
   Ort::ConstValueInfo result() const { return nodes.back().GetOutputs()[0]; }
 };

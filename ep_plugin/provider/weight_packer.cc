@@ -59,6 +59,7 @@ struct OwnedWeights {
 }  // namespace
 
 std::shared_ptr<const PackedWeights> WeightPacker::pack(const ProductWeights& weights) {
+  // Before the look-up, as a NaN would equal any key.
   require(std::isfinite(weights.scale), "its weights are not all finite");
   auto& packed = packed_[{weights.matrix.value.GetName(), weights.outputs_first, weights.scale}];
   if (!packed) {

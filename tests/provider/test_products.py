@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxruntime_ep_amx as amx
 from tests.provider.graphs import (
     INPUTS,
     OUTPUTS,
@@ -137,6 +138,20 @@ def test_external_weights_are_let_go(tmp_path):
         file.write(bytes(2 * 4 * INPUTS * OUTPUTS))
     np.testing.assert_array_equal(session.run(None, x)[0], before)
     assert claims(session) == ["Gemm", "MatMul"]
+
+
+def test_a_model_in_bytes_reads_weights_from_the_folder_that_it_names(tmp_path, monkeypatch):
+    for seed, folder in enumerate([tmp_path / "decoy", tmp_path / "named"]):
+        folder.mkdir()
+        model = make_model("y = MatMul(x, w)", w=weights(seed=seed))
+        onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
+    monkeypatch.chdir(tmp_path / "decoy")
+    options = amx.session_options()
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(folder))
+    x = {"x": normal(7, INPUTS)}
+    (actual,) = open_session(model, options).run(None, x)
+    np.testing.assert_array_equal(actual, open_session(folder / "model.onnx").run(None, x)[0])
 
 
 def test_an_input_of_the_wrong_width_is_refused():
