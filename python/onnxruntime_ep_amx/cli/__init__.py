@@ -8,8 +8,10 @@ from onnxruntime_ep_amx.cli.classify import classify
 from onnxruntime_ep_amx.cli.embed import embed
 from onnxruntime_ep_amx.cli.export import export
 from onnxruntime_ep_amx.cli.info import info
+from onnxruntime_ep_amx.cli.inspect import inspect
 from onnxruntime_ep_amx.cli.optimize import optimize
 from onnxruntime_ep_amx.cli.rerank import rerank
+from onnxruntime_ep_amx.cli.tune import tune
 from onnxruntime_ep_amx.cli.verify import verify
 from onnxruntime_ep_amx.messages import AmxError, notice
 from onnxruntime_ep_amx.terminal import printable
@@ -27,6 +29,8 @@ app.command()(classify)
 app.command()(rerank)
 app.command()(embed)
 app.command()(verify)
+app.command()(inspect)
+app.command()(tune)
 app.command()(info)
 
 

@@ -1,0 +1,1 @@
+"""`ort-amx inspect`: where a model's nodes run, and what bounds their speed."""
