@@ -27,3 +27,8 @@ add_subdirectory(ep_plugin/kernels)
 if(SKBUILD)
   add_subdirectory(ep_plugin)
 endif()
+
+option(AMX_KERNEL_CHECK "Build the stand-alone check of the kernels" OFF)
+if(AMX_KERNEL_CHECK)
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,46 @@
+"""The other folders' tests, run again on the shipped library's tile instructions."""
+
+import pytest
+
+from onnxruntime_ep_amx.runtime import available_isas
+from tests.emulator.host import counts
+
+pytestmark = pytest.mark.skipif(
+    "amx" in available_isas(), reason="those tests run on the hardware, through the `isa` fixture"
+)
+
+ONE_MODEL = "tests/models/test_accuracy.py::test_logits[amx-qwen3]"
+
+
+def run_tests(python, *arguments):
+    # pytest's fault handler would take SIGILL away from the emulator.
+    plugins = ["-p", "no:faulthandler", "-p", "no:cacheprovider", "-p", "tests.emulator.plugin"]
+    return python("-m", "pytest", "-q", "--tb=short", *plugins, *arguments)
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        ["tests/operators", "tests/load"],
+        ["tests/models/test_accuracy.py", "tests/models/test_invariance.py"],
+        ["tests/models/test_smollm2.py"],
+    ],
+    ids=["operators", "small models", "SmolLM2"],
+)
+def test_they_pass(python, tests):
+    process = run_tests(python, *tests)
+    assert process.returncode == 0, process.stdout
+    assert counts(process)["multiplies"] > 10_000
+
+
+@pytest.mark.parametrize(
+    ("mistake", "failure"),
+    [
+        ("layout", "assert relative_error("),
+        ("small tiles", "assert relative_error("),
+        ("short tiles", "#UD: the tiles' shapes do not fit a product"),
+    ],
+)
+def test_they_find_a_mistake(python, mistake, failure):
+    process = run_tests(python, ONE_MODEL, "--mistake", mistake)
+    assert process.returncode != 0 and failure in process.stdout, process.stdout
