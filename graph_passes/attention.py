@@ -48,8 +48,8 @@ def fuse_attention(model: ir.Model, probe: Probe) -> None:
         check_mask(mask, False)
         q, q_scale = _unscaled(probe, operand(product, 0))
         transposed, k_scale = _unscaled(probe, operand(product, 1))
-        k = op.Transpose(transposed, perm=[0, 1, 3, 2])
         *leading, channels, length = dims(transposed)
+        k = op.Transpose(transposed, perm=[*range(len(leading)), len(leading) + 1, len(leading)])
         k.shape = ir.Shape([*leading, length, channels])
         return op.CausalAttention(q, k, v, scale=scale * q_scale * k_scale, _domain=DOMAIN)
 
@@ -61,6 +61,8 @@ def fuse_attention(model: ir.Model, probe: Probe) -> None:
         op: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None, result: ir.Value
     ) -> ir.Value:
         attributes = attributes_of(result)
+        if len(dims(q)) != 4:
+            raise NotFusable("its attention is not on [batch, heads, length, channels]", result)
         if attributes.get_float("softcap", 0.0):
             raise NotFusable("its attention caps its scores", result)
         check_mask(mask, bool(attributes.get_int("is_causal", 0)))

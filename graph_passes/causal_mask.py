@@ -42,10 +42,11 @@ def _fault(mask: Array, attended: Array, is_causal: bool) -> str | None:
     seen = mask if mask.dtype == bool else mask == 0
     hidden = ~seen if mask.dtype == bool else mask <= HIDDEN
     causal = np.tri(length, dtype=bool)
+    rows, _, *square = (1, 1, 1, 1, *mask.shape)[-4:]
+    if rows not in (1, batch) or not {*square} <= {1, length}:
+        return f"mask has shape {mask.shape} for {batch} rows of {length} tokens"
     if is_causal:
         seen, hidden = seen & causal, hidden | ~causal
-    if np.broadcast_shapes(seen.shape[-2:], causal.shape) != causal.shape:
-        return f"mask has shape {mask.shape} for {batch} rows of {length} tokens"
     keys, queries = attended[:, None, None, :], attended[:, None, :, None]
     if (queries & ~seen & ~hidden).any():
         return "adds a bias to its scores"

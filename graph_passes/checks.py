@@ -3,10 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx_ir.passes.common import CheckerPass
 
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.onnx_files import INLINE_BELOW_BYTES
 
-from .constants import Array, is_weight, reader
+from .constants import Array, reader, stored
 from .inputs import find_inputs
 from .probing import compile_part
 from .standardize import standardize
@@ -15,13 +17,23 @@ from .standardize import standardize
 ROWS = ("11", "1" * 13, "1" * 14, "0000111111111", "1110011111111", "1" * 75)
 
 
-def check_finite(model: ir.Model) -> None:
-    """A few rows of tokens would not meet a bad row of the embedding."""
+def check_valid(model: ir.Model) -> None:
+    """The passes take a well-formed graph for granted, and probes meet few rows of an embedding."""
     for name, value in model.graph.initializers.items():
-        is_parameter = is_weight(value, rank=1) or is_weight(value, rank=2)
+        try:
+            array = reader(value)()
+        except ValueError as error:
+            raise AmxError(f"The weight `{name}` is damaged: {error}") from error
         # A lone infinity is what a mask is filled with.
-        if is_parameter and (array := reader(value)()).size > 1 and not np.isfinite(array).all():
+        if stored(value) is not None and array.size > 1 and not np.isfinite(array).all():
             raise AmxError(f"The weight `{name}` holds values that are not finite")
+        # The checker is shown only the small initializers, and cannot find them on disk.
+        if array.nbytes < INLINE_BELOW_BYTES:
+            value.const_value = ir.tensor(array.copy(), name=name)
+    try:
+        CheckerPass()(model)
+    except Exception as error:  # The checker's own errors, and those of serializing for it.
+        raise AmxError(f"The graph is not valid ONNX: {error}") from error
 
 
 def distances(original: ir.Model, fused: ort.InferenceSession) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Reading and making constants. Matrices stay lazy, so that no more than one is ever in memory."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,15 +38,9 @@ def reader(value: ir.Value) -> Callable[[], Array]:
         return lambda: source().transpose(permutation)
     tensor = value.const_value
     assert tensor is not None
-
-    def read() -> Array:
-        array = tensor.numpy()
-        if isinstance(tensor, ir.ExternalTensor):
-            # The file stays mapped only for as long as the array lives.
-            tensor._array = tensor.raw = None
-        return array
-
-    return read
+    # An external tensor stays mapped once it is read. A copy's mapping goes with its array.
+    is_external = isinstance(tensor, ir.ExternalTensor)
+    return lambda: (copy.copy(tensor) if is_external else tensor).numpy()
 
 
 def scalar(value: ir.Value) -> float | None:

@@ -4,14 +4,20 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from .rewriting import DOMAIN, Builder, Matcher, Pattern, made_by, operand, rewrite
+from .constants import dims
+from .rewriting import DOMAIN, Builder, Matcher, NotFusable, Pattern, made_by, operand, rewrite
 
 
-def fuse_head(model: ir.Model) -> None:
+def fuse_head(model: ir.Model, vocab_size: int) -> None:
     for node in model.graph:
         is_plain_product = made_by(node.outputs[0], "Linear") and len(node.inputs) <= 3
         if is_plain_product and not made_by(operand(node), "Attention"):
             node.op_type = "Head"
+            if dims(operand(node, 1))[0] == vocab_size:
+                raise NotFusable(
+                    "it is a language model, with a logit for each token of its vocabulary: make "
+                    "a classifier of its checkpoint with `ort-amx export --label`"
+                )
 
     def pooled(op: Matcher, result: Pattern, rows: Pattern) -> Pattern:
         return op.Gather(result, rows)

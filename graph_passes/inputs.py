@@ -45,7 +45,7 @@ class Inputs:
         feeds[self.mask] = mask
         if self.positions:
             # Uneven steps, which a graph that ignored this input could not follow.
-            feeds[self.positions] = np.cumsum(mask * (1 + others % 2), axis=1) // 2
+            feeds[self.positions] = np.cumsum(mask * (1 + others % 2), axis=1)
         return {
             value: array.astype((value.dtype or ir.DataType.INT64).numpy())
             for value, array in feeds.items()

@@ -68,7 +68,7 @@ def fuse(
     fuse_rotary(model, probe)
     fuse_qkv_projection(model)
     remove_padding(model, probe, prefix)
-    fuse_head(model)
+    fuse_head(model, inputs.vocab_size)
     pool_last_layer(model)
     narrow_embedding(model, inputs.embedding)
     pack_weights(model, weights)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from .constants import reader
 from .rewriting import DOMAIN, made_by, operand
+from .weight_packing import exact_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +21,11 @@ class Report:
     pooled_last_layer: bool
 
     def __str__(self) -> str:
+        exact = exact_layers(self.fused["GatedMlp"]) if self.weights != "bf16" else []
+        exception = f" (layers {', '.join(map(str, exact))} as bf16)" if exact else ""
         lines = [
             f"Fused {self.nodes_before:,} nodes into {_listed(self.fused)}.",
-            f"Weights are packed as {self.weights}, and padding is removed.",
+            f"Weights are packed as {self.weights}{exception}, and padding is removed.",
         ]
         if self.pooled_last_layer:
             lines[1] += " The last layer runs for the pooled tokens only."

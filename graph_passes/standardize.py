@@ -23,6 +23,8 @@ def standardize(model: ir.Model) -> None:
             raise NotFusable(f"it holds {node.domain}:{node.op_type}, not a standard operator")
         if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
             raise NotFusable("it has control flow", node.outputs[0])
+        for value in node.outputs:
+            value.shape = None  # What a graph declares may be stale. `shapes` finds the truth.
     ir.passes.Sequential(
         common.RemoveInitializersFromInputsPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),

@@ -19,11 +19,25 @@ PACKED_INPUTS = {
 }
 
 
+def exact_layers(layers: int) -> list[int]:
+    """The layers that stay bf16 in an int8 model: the first tenth and the last.
+
+    Their errors weigh most, since all later layers build on the first and the head reads the last.
+    The last is also nearly free where it runs for the pooled tokens only.
+    """
+    first = round(layers / 10)
+    return [*range(first), layers - 1] if first else []
+
+
 def pack_weights(model: ir.Model, weights: str) -> None:
-    for node in model.graph:
-        if node.domain == DOMAIN:
-            for index, gated in PACKED_INPUTS.get(node.op_type, {}).items():
-                node.replace_input_with(index, _packed(model.graph, node, index, weights, gated))
+    ours = [node for node in model.graph if node.domain == DOMAIN]
+    exact = exact_layers(sum(node.op_type == "GatedMlp" for node in ours))
+    layer = 0
+    for node in ours:
+        stored = "bf16" if layer in exact else weights
+        for index, gated in PACKED_INPUTS.get(node.op_type, {}).items():
+            node.replace_input_with(index, _packed(model.graph, node, index, stored, gated))
+        layer += node.op_type == "GatedMlp"
 
 
 def _packed(graph: ir.Graph, node: ir.Node, index: int, weights: str, gated: bool) -> ir.Value:

@@ -54,6 +54,22 @@ def save_model(model: ir.Model, folder: Path) -> Path:
     return folder / MODEL_FILE
 
 
+def find_model(source: StrPath) -> Path:
+    """`source` if it is a file, else the graph in that folder or in its onnx/."""
+    source = Path(source)
+    if not source.is_dir():
+        return source.absolute()
+    for folder in (source, source / "onnx"):
+        found = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".onnx")
+        if folder / MODEL_FILE in found:
+            return (folder / MODEL_FILE).absolute()
+        if len(found) == 1:
+            return found[0].absolute()
+        if found:
+            raise AmxError(f"{folder} holds {', '.join(p.name for p in found)}: name one of them")
+    raise AmxError(f"{source} holds no .onnx file. For a checkpoint, use `ort-amx export`")
+
+
 def load_model(path: StrPath) -> ir.Model:
     """Read a model and leave its weights on disk, where they must be whole and in its folder."""
     path = Path(path).absolute()

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from onnxruntime_ep_amx.folder import (
     CONFIG_FILE,
     MANIFEST_KEY,
-    MODEL_FILE,
     TOKENIZER_FILE,
     Manifest,
     StrPath,
@@ -20,10 +19,10 @@ from onnxruntime_ep_amx.folder import (
     write_config,
 )
 from onnxruntime_ep_amx.graph_passes import NotFusable, Report, fuse
-from onnxruntime_ep_amx.graph_passes.checks import check_finite, distances
+from onnxruntime_ep_amx.graph_passes.checks import check_valid, distances
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
 from onnxruntime_ep_amx.messages import AmxError, notice
-from onnxruntime_ep_amx.onnx_files import load_model, save_model
+from onnxruntime_ep_amx.onnx_files import find_model, load_model, save_model
 from onnxruntime_ep_amx.prompts import Prompt
 from onnxruntime_ep_amx.sessions import open_session
 
@@ -40,7 +39,7 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
         output_dir: A new or empty folder, or an earlier export, which is replaced.
         weights: bf16 or int8.
     """
-    path = _find_graph(Path(source))
+    path = find_model(source)
     # On the hub, graphs lie in onnx/, below their tokenizer and config.
     nested = path.parent.name == "onnx" and not (path.parent / CONFIG_FILE).exists()
     home = path.parent.parent if nested else path.parent
@@ -52,6 +51,7 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
 
     with replacing(output_dir, sources=[path, home]) as staged:
         original = load_model(path)
+        check_valid(original)
         model = original.clone()
         prefix = _fixed_start(home, earlier)
         try:
@@ -61,7 +61,6 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
                 f"{error}. Nothing was written. AmxExecutionProvider can still run the matrix "
                 "products of any float32 model as it is"
             ) from error
-        check_finite(original)
         _warn_of_other_theta(report, config)
         _check(original, save_model(model, staged), weights)
 
@@ -75,20 +74,6 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
         if not (staged / TOKENIZER_FILE).exists():
             notice(f"{home} has no {TOKENIZER_FILE}, so the new folder takes only token ids")
     return Path(output_dir)
-
-
-def _find_graph(source: Path) -> Path:
-    if not source.is_dir():
-        return source.absolute()
-    for folder in (source, source / "onnx"):
-        found = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".onnx")
-        if folder / MODEL_FILE in found:
-            return (folder / MODEL_FILE).absolute()
-        if len(found) == 1:
-            return found[0].absolute()
-        if found:
-            raise AmxError(f"{folder} holds {', '.join(p.name for p in found)}: name one of them")
-    raise AmxError(f"{source} holds no .onnx file. For a checkpoint, use `ort-amx export`")
 
 
 def _fixed_start(home: Path, manifest: Manifest | None) -> list[int]:

@@ -213,6 +213,14 @@ def test_torch_feature_extractor_follows_its_position_ids(tmp_path):
     assert not actual[~attended].any()
 
 
+def test_a_language_model_is_sent_to_export(tmp_path):
+    model = Wrapped(make_model(head="causal"), lambda logits, _: logits)
+    inputs = ["input_ids", "attention_mask"]
+    graph = torch_export(model, tmp_path / "graph.onnx", opset=18, dynamo=False, input_names=inputs)
+    with pytest.raises(AmxError, match="export --label"):
+        optimize_model(graph, tmp_path / "out")
+
+
 def test_a_fixed_length_is_refused(tmp_path):
     model = Wrapped(make_model(pad_token_id=0), lambda logits, _: logits)
     graph = torch_export(model, tmp_path / "graph.onnx", opset=18, dynamo=False, dynamic=False)

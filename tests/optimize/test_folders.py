@@ -135,6 +135,19 @@ def weights_outside(source):
     (source / "model.onnx").write_bytes(model.SerializeToString())
 
 
+def node_missing(source):
+    model = onnx.load(source / "model.onnx", load_external_data=False)
+    del model.graph.node[20]
+    (source / "model.onnx").write_bytes(model.SerializeToString())
+
+
+def weight_cut_short(source):
+    model = onnx.load(source / "model.onnx")
+    tensor = next(tensor for tensor in model.graph.initializer if "up_proj" in tensor.name)
+    tensor.raw_data = tensor.raw_data[:-4]
+    onnx.save(model, source / "model.onnx")
+
+
 def not_finite(name):
     def spoil(source):
         model = onnx.load(source / "model.onnx")
@@ -153,6 +166,8 @@ def not_finite(name):
         (already_fused, "fused already"),
         (two_graphs, "a.onnx, b.onnx: name one"),
         (weights_outside, "outside its folder"),
+        (node_missing, "not valid ONNX"),
+        (weight_cut_short, "up_proj.weight` is damaged"),
         (not_finite("down_proj"), "finite"),
         (not_finite("embed_tokens"), "finite"),
         (not_finite("layernorm"), "finite"),
