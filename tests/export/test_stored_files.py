@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.messages import AmxError
@@ -131,3 +132,15 @@ def test_a_model_past_2_gib(tmp_path, out):
         assert relative_error(open_raw(out)(padded(rows)), expected) < FP32_TOLERANCE
     finally:
         shutil.rmtree(tmp_path)  # pytest would keep its 3 GB.
+
+
+def test_int8_keeps_the_first_tenth_and_the_last_layer_in_bf16(tmp_path, capsys):
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=10)
+    folder = export_model(checkpoint, tmp_path / "out", weights="int8")
+    formats = [
+        _native.describe_weights(node.inputs[1].const_value.numpy())[2]
+        for node in load_model(folder / "model.onnx").graph
+        if node.op_type == "Linear"
+    ]
+    assert formats == ["bf16", *["int8"] * 8, "bf16"]
+    assert "layers 0, 9 as bf16" in capsys.readouterr().err
