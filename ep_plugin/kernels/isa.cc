@@ -1,9 +1,9 @@
 #include "kernels/isa.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/cpu.h"
+#include "kernels/environment.h"
 #include "kernels/error.h"
 
 namespace amx {
@@ -31,18 +31,13 @@ AMX_DECLARE_BACKEND(portable)
 
 namespace {
 
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 Isa offer(std::string_view name, const Backend* (*backend)(), std::string obstacle) {
   return {name, obstacle.empty() ? backend() : nullptr, std::move(obstacle)};
 }
 
-bool is_emulated() { return environment("ORT_AMX_EMULATED") == "1"; }
-
-std::string tile_obstacle() { return is_emulated() ? avx2_obstacle() : amx_obstacle(); }
+std::string tile_obstacle() {
+  return is_set("ORT_AMX_EMULATED") ? avx2_obstacle() : amx_obstacle();
+}
 
 Isa offer_amx() {
   const std::string obstacle = tile_obstacle();

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
 #include <fstream>
 #include <sstream>
 
 #include "kernels/cpu.h"
+#include "kernels/environment.h"
 #include "kernels/error.h"
 
 namespace amx {
@@ -55,10 +55,8 @@ Tuning parse(std::istream& file, std::string_view isa) {
 }  // namespace
 
 std::filesystem::path tuning_path(std::string_view isa) {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  const char* home = std::getenv("HOME");
-  const std::filesystem::path folder =
-      cache != nullptr && *cache != 0 ? cache : join(home != nullptr ? home : "", "/.cache");
+  std::filesystem::path folder = environment("XDG_CACHE_HOME");
+  if (folder.empty()) folder = join(environment("HOME"), "/.cache");
   std::string name = join(isa, " ", cpu_name());
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   return folder / "onnxruntime-ep-amx" / (name + ".tuning");

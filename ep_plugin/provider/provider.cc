@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "kernels/environment.h"
 #include "kernels/isa.h"
 #include "ops/domain.h"
 #include "provider/product.h"
@@ -11,7 +12,21 @@
 namespace amx {
 namespace {
 
-std::string find_handicap() {
+// Stock products read weights that stay in L3 faster than we convert them, unless the rows are
+// many. This many fill 32 MB in fp32.
+constexpr size_t kLeastWeights = 8'000'000;
+
+size_t count_weights(Ort::ConstGraph graph) {
+  size_t count = 0;
+  for (const Ort::ConstNode& node : graph.GetNodes()) {
+    if (!is_product(node)) continue;
+    if (const auto weights = as_constant(node.GetInputs()[1])) count += weights->data().size();
+  }
+  return count;
+}
+
+// Why stock products could be faster, for this graph on this machine.
+std::string find_handicap(Ort::ConstGraph graph) {
   const std::string_view isa = select_isa().isa.name;
   if (isa == "portable") return "the portable back end is no faster than ONNX Runtime's own";
 #if defined(__x86_64__)
@@ -19,6 +34,9 @@ std::string find_handicap() {
     return "the avx2 back end is no faster than ONNX Runtime's own AVX-512";
   }
 #endif
+  if (!is_set("ORT_AMX_SMALL_MODELS") && count_weights(graph) < kLeastWeights) {
+    return "a model this small gains only on many rows; ORT_AMX_SMALL_MODELS=1 takes it anyway";
+  }
   return "";
 }
 
@@ -34,8 +52,7 @@ OrtStatus* return_freed_memory(OrtNodeComputeInfo*, OrtNodeComputeContext*, void
 
 }  // namespace
 
-Provider::Provider(const Ort::Logger& logger)
-    : OrtEp{}, logger_(logger), machine_(logger), handicap_(find_handicap()) {
+Provider::Provider(const Ort::Logger& logger) : OrtEp{}, logger_(logger), machine_(logger) {
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
@@ -58,6 +75,7 @@ Provider::Provider(const Ort::Logger& logger)
 
 void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
   claimed_.clear();
+  handicap_ = find_handicap(graph);
   WeightPacker packer(graph.GetModelPath());
   size_t operators = 0;
   size_t products = 0;

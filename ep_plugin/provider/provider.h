@@ -22,7 +22,7 @@ class Provider : public OrtEp {
 
   Ort::Logger logger_;
   Machine machine_;
-  std::string handicap_;  // why stock products are faster on this machine, if they are
+  std::string handicap_;  // why the graph at hand is left to stock products, if it is
   // Only packing tells whether weights are usable, so kernels are made when they are claimed. Here
   // they wait for `compile`, by the name of their output.
   std::map<std::string, std::unique_ptr<ProductKernel>> claimed_;

@@ -5,6 +5,11 @@ from onnxruntime_ep_amx import _native
 from tests.support.folders import exported  # noqa: F401
 
 
+@pytest.fixture(autouse=True)
+def small_models(monkeypatch):
+    monkeypatch.setenv("ORT_AMX_SMALL_MODELS", "1")
+
+
 @pytest.fixture
 def outruns_stock(request):
     """Skips where the back end is no faster than ONNX Runtime, and so takes no standard node."""

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.provider.graphs import INPUTS, OUTPUTS, check, make_model, normal, open_session, weights
+from tests.provider.graphs import (
+    INPUTS,
+    OUTPUTS,
+    check,
+    claims,
+    make_model,
+    normal,
+    open_session,
+    weights,
+)
 
 MATMUL = "y = MatMul(x, w)"
 
@@ -68,6 +77,12 @@ def test_the_portable_back_end_takes_nothing_and_warns(monkeypatch, capfd):
     check(model)
     open_session(model, log_level=2)
     assert "0 of 1 MatMul and Gemm nodes: the portable back end" in capfd.readouterr().err
+
+
+def test_a_small_model_is_left_whole_and_warns(outruns_stock, monkeypatch, capfd):
+    monkeypatch.delenv("ORT_AMX_SMALL_MODELS")
+    assert claims(open_session(make_model("y = MatMul(x, w)", w=weights()), log_level=2)) == []
+    assert "ORT_AMX_SMALL_MODELS=1" in capfd.readouterr().err
 
 
 def test_the_log_says_what_was_taken_only_when_asked(outruns_stock, capfd):

@@ -84,7 +84,8 @@ def test_an_unknown_back_end_is_an_error(monkeypatch):
         open_session(make_model("y = MatMul(x, w)", w=weights()))
 
 
-def test_a_published_encoder(outruns_stock):
+def test_a_published_encoder(outruns_stock, monkeypatch):
+    monkeypatch.delenv("ORT_AMX_SMALL_MODELS")
     model = hf_hub_download(MINILM, "onnx/model.onnx")
     texts = ["A quiet film that rewards patience.", "Where is my card?", "No."]
     encodings = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).encode_batch(texts)
