@@ -1,7 +1,10 @@
 #include "kernels/scratch.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <cstdlib>
 #include <memory>
@@ -43,9 +46,11 @@ void* Scratch::take_bytes(size_t bytes) {
     if (alignment == kHugePage) madvise(buffer.memory.get(), capacity, MADV_HUGEPAGE);
     buffer.capacity = capacity;
   }
+#ifdef __SANITIZE_ADDRESS__
   // Without this, the slack of a reused buffer would hide overruns from AddressSanitizer.
   ASAN_POISON_MEMORY_REGION(buffer.memory.get(), buffer.capacity);
   ASAN_UNPOISON_MEMORY_REGION(buffer.memory.get(), bytes);
+#endif
   ++buffers_in_use;
   return buffer.memory.get();
 }

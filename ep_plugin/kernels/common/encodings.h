@@ -63,8 +63,8 @@ struct EncodingOf {
   static HWY_INLINE void write(const float* row, size_t depth, std::byte* out, size_t stride,
                                const Convert& convert) {
     for (const float* step = row; step < row + depth; step += kStepInputs, out += stride) {
-      for (size_t byte = 0; byte < kStepBytes; byte += kVectorBytes) {
-        store_bytes(convert(step + byte / sizeof(Element)), out + byte);
+      for (size_t i = 0; i < kStepInputs; i += kVectorBytes / sizeof(Element)) {
+        store_bytes(convert(step + i), out + i * sizeof(Element));
       }
     }
   }

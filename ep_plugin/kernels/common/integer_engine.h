@@ -94,11 +94,10 @@ HWY_INLINE const std::byte* stored_word(const std::byte* stored, size_t step, si
 // narrowing both work within 128-bit blocks, so the order is restored.
 HWY_INLINE auto bf16_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
   const auto weights = load_as(kU16, stored_word(stored, step, word, column));
-  const auto rounded = [](auto widened) {
-    return hn::NearestIntInRange(kI32, hn::BitCast(kF32, widened));
-  };
-  return hn::ReorderDemote2To(kI16, rounded(hn::InterleaveLower(kU16, hn::Zero(kU16), weights)),
-                              rounded(hn::InterleaveUpper(kU16, hn::Zero(kU16), weights)));
+  const auto low = hn::BitCast(kF32, hn::InterleaveLower(kU16, hn::Zero(kU16), weights));
+  const auto high = hn::BitCast(kF32, hn::InterleaveUpper(kU16, hn::Zero(kU16), weights));
+  return hn::ReorderDemote2To(kI16, hn::NearestIntInRange(kI32, low),
+                              hn::NearestIntInRange(kI32, high));
 }
 
 }  // namespace amx::AMX_BACKEND
