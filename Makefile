@@ -63,5 +63,4 @@ check-install: .venv/installed
 	touch $@
 
 include tests/native/checks.mk
-check-sanitizers check-threads check-arm check-old-cpu check-avx512: | .venv/builder
 check-old-runtime: | .venv/tools
