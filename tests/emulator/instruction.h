@@ -28,7 +28,7 @@ struct Instruction {
   size_t length = 5;
   size_t reg = 0;
   size_t vvvv = 0;
-  std::optional<size_t> rm = {};  // unless the operand is in memory, at base + index
+  std::optional<size_t> rm = std::nullopt;  // unless the operand is in memory, at base + index
   bool has_sib = false;
   std::byte* base = nullptr;
   ptrdiff_t index = 0;

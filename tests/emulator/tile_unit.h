@@ -14,10 +14,13 @@
 
 namespace emulator {
 
-inline void fault_unless(bool allowed, const char* cause) {
-  if (allowed) return;
+[[noreturn]] inline void fault(const char* cause) {
   std::fprintf(stderr, "AMX emulator: %s\n", cause);
   std::abort();
+}
+
+inline void fault_unless(bool allowed, const char* cause) {
+  if (!allowed) fault(cause);
 }
 
 class TileUnit {
@@ -136,13 +139,14 @@ class TileUnit {
   };
 
   Tile& configured(size_t index) {
-    fault_unless(index < kTiles && tiles_[index].rows > 0, "#UD: the tile is not configured");
+    if (index >= kTiles || tiles_[index].rows == 0) fault("#UD: the tile is not configured");
     return tiles_[index];
   }
 
   Tile& of_words(size_t index) {
-    fault_unless(configured(index).row_bytes % 4 == 0, "#UD: a tile's rows are not whole words");
-    return tiles_[index];
+    Tile& tile = configured(index);
+    fault_unless(tile.row_bytes % 4 == 0, "#UD: a tile's rows are not whole words");
+    return tile;
   }
 
   Operands operands(size_t sums, size_t left, size_t right) {

@@ -10,11 +10,6 @@ from numpy.testing import assert_equal
 from tests.load.traffic import Traffic
 
 
-@pytest.fixture(params=["classifier", "prompted"])
-def traffic(request, exported, isa):
-    return Traffic(exported(request.param).folder)
-
-
 def all_at_once(work, count):
     barrier = threading.Barrier(count)
 
@@ -32,8 +27,7 @@ def test_many_threads_on_one_session(traffic, pool):
     assert_equal(all_at_once(lambda _: traffic.serve(session), 6), [traffic.expected] * 6)
 
 
-def test_first_runs_that_race_to_keep_the_prefix(exported, isa):
-    traffic = Traffic(exported("prompted").folder)
+def test_first_runs_that_race_to_keep_the_prefix(traffic):
     for _ in range(20):
         session = traffic.open()
         firsts = all_at_once(lambda i, on=session: on.run(None, traffic.requests[i])[0], 4)
@@ -52,8 +46,7 @@ def test_sessions_of_two_models_opened_and_closed_by_many_threads(exported, isa)
     all_at_once(come_and_go, 4)
 
 
-def test_sessions_keep_their_own_back_end(exported, isa, monkeypatch):
-    traffic = Traffic(exported("prompted").folder)
+def test_sessions_keep_their_own_back_end(traffic, monkeypatch):
     session = traffic.open()
     monkeypatch.setenv("ORT_AMX_ISA", "portable")
     traffic.serve(traffic.open())

@@ -25,9 +25,8 @@ def test_terminate_stops_a_long_first_run(tmp_path):
     assert_equal(traffic.serve(session), traffic.expected)
 
 
-def test_first_runs_that_end_between_two_layers(exported, isa):
+def test_first_runs_that_end_between_two_layers(traffic):
     """One layer has then kept the prefix, more than once, and the other has not."""
-    traffic = Traffic(exported("prompted").folder)
     model = onnx.load(traffic.path)
     graph = model.graph
     # A Reshape after the first attention, which fails for as long as the shape that we feed is bad.

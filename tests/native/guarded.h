@@ -21,7 +21,7 @@ class Guarded : public Matrix<T> {
     static const auto page = static_cast<size_t>(getpagesize());
     static unsigned turn = 0;
     const size_t bytes = rows * columns * sizeof(T);
-    const size_t inside = round_up(bytes, page);
+    const size_t inside = round_up(bytes + 1, page);  // Never empty, which qemu would refuse.
     mapped_ = inside + 2 * page;
     mapping_ = mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(mapping_ != MAP_FAILED, "mmap failed");

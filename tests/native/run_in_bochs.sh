@@ -8,7 +8,7 @@ set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 mkdir "$work/disc"
-cp "$1" "$work/disc/linux"
+cp "${1:?there is no Linux image: set LINUX_IMAGE}" "$work/disc/linux"
 cp "$2" "$work/program"
 shift 2
 cd "$work"

@@ -25,7 +25,9 @@ def test_the_message_names_both_versions():
     get_api = CFUNCTYPE(c_void_p, c_uint32)(lambda n: ctypes.addressof(api) if n <= 20 else None)
     get_version = CFUNCTYPE(c_void_p)(lambda: ctypes.addressof(version))
 
-    library = ctypes.CDLL(get_library_path())
-    assert library.RegisterCustomOps(None, table_of(get_api, get_version)) == STATUS
-    (message,) = messages
-    assert "needs ONNX Runtime 1.24" in message and "this is 1.20.1" in message
+    library, base = ctypes.CDLL(get_library_path()), table_of(get_api, get_version)
+    assert library.RegisterCustomOps(None, base) == STATUS
+    assert library.CreateEpFactories(b"amx", base, None, None, None, None) == STATUS
+    assert len(messages) == 2
+    for message in messages:
+        assert "needs ONNX Runtime 1.24" in message and "this is 1.20.1" in message
