@@ -14,7 +14,7 @@ from bench.models import FULL_SIZE, SHAPES
 from bench.tables import print_table
 from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.runtime import available_isas
-from tests.emulator.host import build_library, counts, run_python
+from tests.emulator import host  # type: ignore[import-not-found]
 
 SHAPE = SHAPES[FULL_SIZE] | {"vocab_size": 1000}
 # The products of two numbers in one tile multiply.
@@ -42,10 +42,12 @@ def needed_multiplies(tokens: int, weights: str) -> float:
 
 
 def count_run(emulator: Path, folder: Path, tokens: int) -> Counter[str]:
-    process = run_python(emulator, "-c", RUN_ONCE, folder / "model.onnx", tokens, ORT_AMX_ISA="amx")
+    process = host.run_python(
+        emulator, "-c", RUN_ONCE, folder / "model.onnx", tokens, ORT_AMX_ISA="amx"
+    )
     if process.returncode != 0:
         raise SystemExit(process.stdout)
-    return counts(process)
+    return Counter(host.counts(process))
 
 
 def main() -> None:
@@ -59,7 +61,7 @@ def main() -> None:
 
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        emulator = build_library("emulator.cc", scratch)
+        emulator = host.build_library("emulator.cc", scratch)
         checkpoints = {layers: Path(scratch, f"layers-{layers}") for layers in (1, 2)}
         for layers, checkpoint in checkpoints.items():
             torch_models.write_checkpoint(checkpoint, SHAPE | {"num_hidden_layers": layers})
