@@ -56,7 +56,9 @@ class _Decoder:
         pooled = self.norm(self.pool(x, head.pad_id), "norm", hidden)
 
         if head.weights is None:
-            output, name, width = op.LpNormalization(pooled, axis=1), "sentence_embedding", hidden
+            # Not LpNormalization, which ONNX Runtime 1.24 lacks at this opset.
+            output = op.Div(pooled, op.Max(op.ReduceL2(pooled, [1]), 1e-12))
+            name, width = "sentence_embedding", hidden
         else:
             output = op.MatMul(pooled, self.initializer("head.weight", _transposed(head.weights)))
             name, width = "logits", len(head.names)
