@@ -15,7 +15,8 @@ ONE_MODEL = "tests/models/test_accuracy.py::test_logits[amx-qwen3]"
 def run_tests(python, *arguments):
     # pytest's fault handler would take SIGILL away from the emulator.
     plugins = ["-p", "no:faulthandler", "-p", "no:cacheprovider", "-p", "tests.emulator.plugin"]
-    return python("-m", "pytest", "-q", "--tb=short", *plugins, *arguments)
+    # The emulator's last words go to file descriptor 2, which the default capture would hide.
+    return python("-m", "pytest", "-q", "--tb=short", "--capture=sys", *plugins, *arguments)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def tune(folder: Folder, threads: Threads = None) -> None:
                 str(r.product.rows),
                 f"{r.default_seconds * 1e3:.2f}",
                 f"{r.gain - 1:.0%}",
-                f"{min(r.blocking.rows, r.product.rows)} x {r.blocking.columns} x {min(r.blocking.depth, r.product.inputs)}",
+                f"{min(r.blocking.rows, r.product.rows)} x {r.blocking.columns} x "
+                f"{min(r.blocking.depth, r.product.inputs)}",
                 "weights" if r.blocking.weights_stay else "activations",
             ]
             for r in results
