@@ -70,10 +70,10 @@ def measure(folder: Path, requests: Requests, rounds: int) -> None:
         ids, mask = pad(request.unrelated_rows)
         session.run(None, {"input_ids": ids, "attention_mask": mask})
 
-    contenders = {
-        "Reranker.score": timed(lambda request: reranker.score(request.query, request.documents)),
-        "As many unrelated tokens": timed(run_raw),
-    }
+    def rerank(request: Request) -> None:
+        reranker.score(request.query, request.documents)
+
+    contenders = {"Reranker.score": timed(rerank), "As many unrelated tokens": timed(run_raw)}
     interleave(contenders, requests, rounds=1)
     timings = interleave(contenders, requests, rounds=rounds)
     example = requests()
@@ -83,7 +83,8 @@ def measure(folder: Path, requests: Requests, rounds: int) -> None:
         ["Work", "Median, ms"],
         ([name, f"{timing.median * 1e3:,.0f}"] for name, timing in timings.items()),
     )
-    ratio = np.median(np.divide(*(timing.seconds for timing in timings.values())))
+    shared, unrelated = timings.values()
+    ratio = np.median(np.divide(shared.seconds, unrelated.seconds))
     print(
         f"\nMedian ratio: {ratio:.2f} (target {TARGET}, {'met' if ratio <= TARGET else 'MISSED'})"
     )

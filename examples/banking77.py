@@ -54,10 +54,10 @@ def train_head(states: torch.Tensor, targets: torch.Tensor, labels: int) -> torc
         optimizer.zero_grad()
         value = torch.nn.functional.cross_entropy(features @ weights.T, targets)
         value = value + WEIGHT_DECAY * weights.square().sum()
-        value.backward()
+        value.backward()  # type: ignore[no-untyped-call]
         return value.detach()
 
-    optimizer.step(loss)
+    optimizer.step(loss)  # type: ignore[no-untyped-call]
     return weights.detach() / spread
 
 
