@@ -3,9 +3,8 @@
 import ctypes
 import os
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from bench.models import ROOT
 
 
 def load(name: str) -> ctypes.CDLL:

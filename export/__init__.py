@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.folder import (
     replacing,
     write_config,
 )
+from onnxruntime_ep_amx.graph_passes.weight_packing import WEIGHT_FORMATS
 from onnxruntime_ep_amx.messages import AmxError, notice
 from onnxruntime_ep_amx.onnx_files import save_model
 from onnxruntime_ep_amx.prompts import Prompt
@@ -50,7 +51,7 @@ def export_model(
         base: An adapter's base model, in place of the one that it names.
         revision: A branch, tag or commit of a model on the hub.
     """
-    if weights not in ("bf16", "int8"):
+    if weights not in WEIGHT_FORMATS:
         raise AmxError(f"weights must be bf16 or int8, not {weights!r}")
     if weights == "int8" and not fuse:
         raise AmxError("int8 weights need the fused graph: an unfused one is float32")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxruntime_ep_amx.batching import MAX_RUN_TOKENS
 from onnxruntime_ep_amx.messages import AmxError, notice
 
 from .attention import fuse_attention
@@ -31,7 +32,6 @@ from .unit_length import fuse_unit_length
 from .weight_packing import WEIGHT_FORMATS, pack_weights
 
 DEFAULT_MAX_LENGTH = 32_768
-MAX_RUN_TOKENS = 131_072  # PackTokens takes no more, so nothing longer needs probing.
 
 
 def fuse(
@@ -54,6 +54,7 @@ def fuse(
     inputs = find_inputs(graph)
     declared = {value: value.shape for value in graph.inputs}
     trace_shapes(model, inputs)
+    # PackTokens takes no more, so nothing longer needs probing.
     probe = Probe(graph, inputs, min(max_length, MAX_RUN_TOKENS))
     remove_idle_nodes(model, probe)
     merge_duplicates(model)
