@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/blocking.h"
+#include "kernels/cpu.h"
 #include "kernels/executor.h"
 #include "kernels/matrix.h"
 #include "kernels/packed_weights.h"
@@ -88,6 +89,7 @@ struct HeadJob {
 struct Context {
   const Executor& executor;
   const Tuning& tuning;
+  Pipes pipes = vector_pipes();  // It changes no result, so a test may try either.
 };
 
 // All kernels for one instruction set. They keep no state, so any thread may call them at any time.

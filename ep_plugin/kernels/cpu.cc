@@ -48,6 +48,8 @@ std::string missing(std::initializer_list<Feature> features) {
 // The builtin also checks that the operating system saves the vector registers.
 #define AMX_FEATURE(name) Feature{name, __builtin_cpu_supports(name) != 0}
 
+Pipes vector_pipes() { return __builtin_cpu_is("amd") != 0 ? Pipes::kSpareAdders : Pipes::kShared; }
+
 std::string cpu_name() {
   unsigned words[13] = {};
   for (size_t i = 0; i < 3; ++i) {
@@ -93,6 +95,7 @@ std::string request_tiles() {
 
 #else
 
+Pipes vector_pipes() { return Pipes::kShared; }
 std::string cpu_name() { return "unnamed CPU"; }
 std::string avx2_obstacle() { return "this is not an x86-64 CPU"; }
 std::string avx512_obstacle() { return avx2_obstacle(); }

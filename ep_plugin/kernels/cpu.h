@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace amx {
@@ -11,7 +12,11 @@ struct CacheSizes {
   size_t l2;
 };
 
+// Whether a core adds wide vectors on the pipes that multiply them, or has further pipes for that.
+enum class Pipes : uint8_t { kShared, kSpareAdders };
+
 CacheSizes cache_sizes();
+Pipes vector_pipes();
 std::string cpu_name();
 
 // Each returns why the instruction set cannot be used, or nothing if it can.

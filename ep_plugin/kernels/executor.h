@@ -1,11 +1,15 @@
 // Threads come from the caller: the kernels start none.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <optional>
 #include <thread>
+
+#include "kernels/matrix.h"
 
 namespace amx {
 
@@ -48,40 +52,61 @@ class FirstError {
   std::exception_ptr error_;
 };
 
-// Hands out task numbers: to the caller from the front, and to the pool's threads from the back.
+// Hands out runs of tasks: to the caller from the front, and to the pool's threads from the back.
 // One that is held up simply takes fewer. As tasks are numbered by rows, two threads each keep to
 // their own tokens from one step to the next, and little crosses between their caches.
 class TaskQueue {
  public:
-  explicit TaskQueue(size_t count) : count_(count) {}
+  // A run has at most `longest` tasks, and lies within one of the groups.
+  TaskQueue(size_t groups, size_t group_size, size_t longest)
+      : count_(groups * group_size), group_size_(group_size), longest_(longest) {}
 
-  std::optional<size_t> take() {
-    if (taken_++ >= count_) return std::nullopt;
-    return std::this_thread::get_id() == caller_ ? front_++ : count_ - ++back_;
+  std::optional<Range> take() {
+    const bool from_front = std::this_thread::get_id() == caller_;
+    for (Left left = left_;;) {
+      if (left.begin == left.end) return std::nullopt;
+      // The runs shorten toward the end, so that the threads finish together.
+      const size_t in_group =
+          from_front ? group_size_ - left.begin % group_size_ : (left.end - 1) % group_size_ + 1;
+      const auto size = static_cast<uint32_t>(
+          std::min({longest_, in_group, ceil_div(left.end - left.begin, kTaper)}));
+      const Left rest =
+          from_front ? Left{left.begin + size, left.end} : Left{left.begin, left.end - size};
+      if (left_.compare_exchange_weak(left, rest)) {
+        return from_front ? Range{left.begin, rest.begin} : Range{rest.end, left.end};
+      }
+    }
   }
 
-  // Calls work(first task) on each thread that finds a task; it goes on to take() the others.
+  // Calls work(first run) on each thread that finds a run; it goes on to take() the others.
   template <class Work>
   void serve(const Executor& executor, const Work& work) {
     executor.for_each(count_, [&](size_t) {
-      if (const std::optional<size_t> first = take()) work(*first);
+      if (const std::optional<Range> first = take()) work(*first);
     });
   }
 
  private:
+  static constexpr size_t kTaper = 4;
+
+  struct Left {
+    uint32_t begin;
+    uint32_t end;
+  };
+
   size_t count_;
+  size_t group_size_;
+  size_t longest_;
   std::thread::id caller_ = std::this_thread::get_id();
-  std::atomic<size_t> taken_ = 0;
-  std::atomic<size_t> front_ = 0;
-  std::atomic<size_t> back_ = 0;
+  std::atomic<Left> left_ = Left{0, static_cast<uint32_t>(count_)};
 };
 
-// Calls task(0) to task(count - 1), through a queue.
-template <class Task>
-void share_out(const Executor& executor, size_t count, const Task& task) {
-  TaskQueue queue(count);
-  queue.serve(executor, [&](size_t first) {
-    for (std::optional<size_t> next = first; next; next = queue.take()) task(*next);
+// Calls work(run) for runs of at most `longest` tasks, which together are 0 to count - 1.
+template <class Work>
+void share_out(const Executor& executor, size_t count, size_t longest, const Work& work) {
+  TaskQueue queue(1, count, longest);
+  queue.serve(executor, [&](Range first) {
+    for (std::optional<Range> run = first; run; run = queue.take()) work(*run);
   });
 }
 

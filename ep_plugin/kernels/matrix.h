@@ -28,6 +28,11 @@ struct Range {
   constexpr Range piece(size_t first, size_t count) const {
     return {first, first + count < end ? first + count : end};
   }
+
+  // One of `parts` nearly equal parts.
+  constexpr Range share(size_t index, size_t parts) const {
+    return {begin + size() * index / parts, begin + size() * (index + 1) / parts};
+  }
 };
 
 template <class T>

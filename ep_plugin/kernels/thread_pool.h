@@ -35,7 +35,7 @@ class ThreadPool final : public Executor {
   };
 
   void run(size_t count, void (*call)(const void*, size_t), const void* task) const override {
-    Job job{TaskQueue(count), call, task};
+    Job job{TaskQueue(1, count, 1), call, task};
     job_ = &job;
     busy_ = helpers_.size();
     ++round_;
@@ -46,8 +46,8 @@ class ThreadPool final : public Executor {
   }
 
   void work() const {
-    while (const auto index = job_->queue.take()) {
-      job_->error.guard([&] { job_->call(job_->task, *index); });
+    while (const auto run = job_->queue.take()) {
+      job_->error.guard([&] { job_->call(job_->task, run->begin); });
     }
   }
 

@@ -73,26 +73,31 @@ class Trial {
     return pack(random(outputs, inputs, 1 / std::sqrt(inputs)), gated);
   }
 
-  // Runs the job plainly, and then with other threads and blockings, which must change no bit.
+  // Runs the job plainly, and then with other threads, blockings and inner kernels, which must
+  // change no bit.
   template <class Job>
   void run(const Job& job, std::initializer_list<Matrix<float>> outputs) {
-    const auto result = [&](size_t threads, const Tuning& tuning) {
+    const auto result = [&](size_t threads, const Tuning& tuning, Pipes pipes) {
       spoil_scratch();
       for (const Matrix<float>& out : outputs) std::fill(out[0], out[out.rows], NAN);
-      isa_.backend->run(job, {ThreadPool(threads), tuning});
+      isa_.backend->run(job, {ThreadPool(threads), tuning, pipes});
       std::string bits;
       for (const Matrix<float>& out : outputs) {
         bits.append(reinterpret_cast<char*>(out[0]), reinterpret_cast<char*>(out[out.rows]));
       }
       return bits;
     };
-    const std::string plain = result(1, {});
+    const std::string plain = result(1, {}, Pipes::kShared);
     for (const LoopOrder order : {LoopOrder::kActivationsStay, LoopOrder::kWeightsStay}) {
       const Blocking blocking{size(100), size(200), size(200), order};
       const size_t threads = between(1, 3);
-      require(result(threads, everywhere(blocking)) == plain, "the bits change with ", threads,
-              " threads and blocks of ", blocking.rows, "x", blocking.columns, "x", blocking.depth,
-              order == LoopOrder::kWeightsStay ? ", weights staying" : "");
+      for (const Pipes pipes : {Pipes::kShared, Pipes::kSpareAdders}) {
+        if (pipes != Pipes::kShared && isa_.name != "avx512") continue;  // The others ignore it.
+        require(result(threads, everywhere(blocking), pipes) == plain, "the bits change with ",
+                threads, " threads and blocks of ", blocking.rows, "x", blocking.columns, "x",
+                blocking.depth, order == LoopOrder::kWeightsStay ? ", weights staying" : "",
+                pipes == Pipes::kSpareAdders ? ", with spare adders" : "");
+      }
     }
   }
 

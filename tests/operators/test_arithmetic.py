@@ -81,7 +81,8 @@ def test_linear_at_any_magnitude(isa, weights, exponent):
 
 
 @each_format
-@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+# The low bits of the last are the largest int16.
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf, np.uint32(0x7FC07FFF).view("f4")])
 def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(isa, weights, poison):
     rng = np.random.default_rng(0)
     x, packed = uniform(rng, 2 * 150, 150), pack(matrix(rng, 19, 150), weights)

@@ -81,7 +81,14 @@ class TileAttention {
 
   static void multiply(const std::byte* strip, const std::byte* panel, size_t steps, float* sums,
                        bool accumulate) {
-    Engine::multiply({strip, kUnit, panel, steps, sums, kQueries, accumulate, false}, [] {});
+    Engine::multiply({.strip = strip,
+                      .rows = kUnit,
+                      .stored = panel,
+                      .steps = steps,
+                      .sums = sums,
+                      .stride = kQueries,
+                      .accumulate = accumulate},
+                     [] {});
   }
 
   struct Rows {

@@ -16,7 +16,7 @@ struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
 
   // Rows past block.rows hold whatever was in the strip. No other row depends on them.
   template <class Sideline>
-  static HWY_INLINE void multiply(const Block<Sum>& block, const Sideline& sideline) {
+  static void multiply(const Block<Sum>& block, const Sideline& sideline) {
     if (block.rows <= kTileRows) return multiply_tiles<false, false>(block, sideline);
     block.panel_streams ? multiply_tiles<true, true>(block, sideline)
                         : multiply_tiles<true, false>(block, sideline);
@@ -24,7 +24,7 @@ struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
 
  private:
   template <bool kLower, bool kPanelStreams, class Sideline>
-  static HWY_INLINE void multiply_tiles(const Block<Sum> block, const Sideline& sideline) {
+  static void multiply_tiles(const Block<Sum> block, const Sideline& sideline) {
     constexpr Tile<0> kSum00;
     constexpr Tile<1> kSum01;
     constexpr Tile<2> kSum10;
@@ -48,7 +48,7 @@ struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
     each_sum(
         [&](auto sum, Sum* place) { block.accumulate ? sum.load(place, stride) : sum.zero(); });
     const std::byte* a = block.strip;
-    const std::byte* b = block.panel;
+    const std::byte* b = block.stored;
     // Tiles are not renamed: a load waits for its tile's last use, so each comes as late as it can.
     for (size_t step = 0; step < block.steps; ++step, a += kStepBytes, b += kStepBytes) {
       kA0.load(a);

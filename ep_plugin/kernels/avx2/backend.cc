@@ -27,7 +27,8 @@ struct Vpmaddwd {
 // weights are widened, and the activations keep their 16 bits.
 HWY_INLINE auto int8_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
   // A stored word holds two of ours, so a stored step holds two steps.
-  const std::byte* from = stored_word(stored, step / 2, (step % 2 * kTileRows + word) / 2, column);
+  const std::byte* from =
+      stored + offset_in_panel(step / 2, (step % 2 * kTileRows + word) / 2, column);
   const auto order =
       hn::Dup128VecFromValues(kU8, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
   const auto both = hn::BitCast(kI16, hn::TableLookupBytes(load_as(kU8, from), order));

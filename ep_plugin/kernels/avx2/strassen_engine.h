@@ -18,14 +18,12 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 12> {
   struct Half {
     static constexpr size_t kRows = 6;
     static constexpr size_t kWords = kTileRows / 2;
-    static constexpr size_t kPanelStepBytes = kWords * kTileRowBytes;
-    static constexpr size_t kSecondVector = kVectorBytes;
   };
 
   static constexpr size_t kPlanes = 7;
   static constexpr size_t kPasses = kPlanes;
   static constexpr size_t kStripStepBytes = Half::kRows * kVectorBytes;
-  static constexpr size_t kPanelStepBytes = Half::kPanelStepBytes;
+  static constexpr size_t kPanelStepBytes = Half::kWords * kTileRowBytes;
 
   static AMX_KERNEL void arrange(const std::byte* strip, size_t rows, size_t steps,
                                  std::byte* out) {
@@ -59,6 +57,7 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 12> {
   }
 
   static void multiply(const Block<Sum>& block, Lookahead& lookahead) {
+    if (block.first_use) stage(block.stored, block.steps, block.staged);
     with_constant<Half::kRows>(ceil_div(block.rows, 2),
                                [&](auto pairs) { multiply_pairs<pairs>(block, lookahead); });
   }
@@ -75,21 +74,23 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 12> {
     Ints products[kPlanes][2 * kPairs];
 #pragma GCC unroll 1
     for (size_t plane = 0; plane < kPlanes; ++plane) {
-      Ints sums[2 * kPairs];
-      unrolled<2 * kPairs>([&](auto i) { sums[i] = hn::Zero(kI32); });
-      add_products<Half, Instruction>(block.strip + plane * block.strip_plane_bytes,
-                                      block.panel + plane * block.steps * kPanelStepBytes,
-                                      block.steps, sums, lookahead);
-      unrolled<2 * kPairs>([&](auto i) { products[plane][i] = sums[i]; });
+      Ints sums[2 * kPairs] = {};
+      const std::byte* panel = block.staged + plane * block.steps * kPanelStepBytes;
+      const auto weights = [=](size_t step, size_t word, size_t i) {
+        return load_as(kI32,
+                       panel + step * kPanelStepBytes + word * kTileRowBytes + i * kVectorBytes);
+      };
+      add_products<Half::kRows, Half::kWords, Instruction>(
+          block.strip + plane * block.strip_plane_bytes, weights, block.steps, sums, lookahead);
+#pragma GCC unroll 16
+      for (size_t i = 0; i < 2 * kPairs; ++i) products[plane][i] = sums[i];
     }
     shared_lookahead = lookahead;
 
     for (size_t i = 0; i < 2 * kPairs; ++i) {
       const auto m = [&](size_t number) { return products[number - 1][i]; };
       const auto put = [&](size_t row, size_t tile, Ints value) {
-        Sum* place =
-            block.sums + (i / 2 * 2 + row) * block.stride + tile * kTileColumns + i % 2 * kLanes;
-        hn::StoreU(block.accumulate ? value + hn::LoadU(kI32, place) : value, kI32, place);
+        block.put(i / 2 * 2 + row, tile * kTileColumns + i % 2 * kLanes, value);
       };
       put(0, 0, m(1) + m(4) - m(5) + m(7));
       put(0, 1, m(3) + m(5));

@@ -1,4 +1,5 @@
 // AVX-512 with VNNI: one instruction for 32 int16 products, or for 64 int8 products.
+#include "kernels/avx512/winograd_engine.h"
 #include "kernels/common/backend_of.h"
 #include "kernels/common/fp32_attention.h"
 #include "kernels/common/integer_engine.h"
@@ -32,11 +33,12 @@ struct Vpdpbusd {
 constexpr uint8_t kWeightBias = 128;
 
 HWY_INLINE auto int8_as_uint8(const std::byte* stored, size_t step, size_t word, size_t column) {
-  return load_as(kU8, stored_word(stored, step, word, column)) + hn::Set(kU8, kWeightBias);
+  return load_as(kU8, stored + offset_in_panel(step, word, column)) + hn::Set(kU8, kWeightBias);
 }
 
 constexpr BackendOf<
-    Always<IntegerEngine<Int16Encoding, kStripRows, Vpdpwssd, bf16_as_int16>>,
+    ByPipes<IntegerEngine<Int16Encoding, kStripRows, Vpdpwssd, bf16_as_int16>,
+            WinogradEngine<bf16_as_int16>>,
     Always<IntegerEngine<Int8Encoding<kWeightBias>, kStripRows, Vpdpbusd, int8_as_uint8>>,
     Fp32Attention>
     kBackend;

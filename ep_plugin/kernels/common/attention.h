@@ -192,7 +192,8 @@ template <class Products>
 void attention(const AttentionJob& job, const Context& context) {
   const std::vector<Range> runs = query_runs(job, Products::kTaskTokens);
   const size_t kv_heads = job.heads.keys;
-  share_out(context.executor, runs.size() * kv_heads, [&](size_t task) {
+  share_out(context.executor, runs.size() * kv_heads, 1, [&](Range one) {
+    const size_t task = one.begin;
     const Range queries = runs[task / kv_heads];
     std::vector<const float*> path = path_to(job, queries.end - 1, task % kv_heads);
     AttentionTask<Products>(job, queries, task % kv_heads, path).run();

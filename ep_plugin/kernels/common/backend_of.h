@@ -13,8 +13,17 @@ namespace amx::AMX_BACKEND {
 template <class Few, size_t kFewRows, class Many>
 struct ByRows {
   template <class Visit>
-  static void choose(size_t rows, const Visit& visit) {
+  static void choose(size_t rows, Pipes /*pipes*/, const Visit& visit) {
     rows <= kFewRows ? visit(Few()) : visit(Many());
+  }
+};
+
+// Two engines with the same results, for the two kinds of core.
+template <class Shared, class SpareAdders>
+struct ByPipes {
+  template <class Visit>
+  static void choose(size_t /*rows*/, Pipes pipes, const Visit& visit) {
+    pipes == Pipes::kShared ? visit(Shared()) : visit(SpareAdders());
   }
 };
 
@@ -25,17 +34,17 @@ template <class Bf16Engines, class Int8Engines, class AttentionProducts>
 class BackendOf final : public Backend {
  public:
   void run(const LinearJob& job, const Context& context) const override {
-    with_engine(job.weights.format, job.x.rows,
+    with_engine(job.weights.format, job.x.rows, context.pipes,
                 [&]<class Engine>(Engine) { linear<Engine>(job, context); });
   }
 
   void run(const QkvJob& job, const Context& context) const override {
-    with_engine(job.weights.format, job.x.rows,
+    with_engine(job.weights.format, job.x.rows, context.pipes,
                 [&]<class Engine>(Engine) { qkv<Engine>(job, context); });
   }
 
   void run(const GatedMlpJob& job, const Context& context) const override {
-    with_engine(job.down.format, job.x.rows,
+    with_engine(job.down.format, job.x.rows, context.pipes,
                 [&]<class Engine>(Engine) { gated_mlp<Engine>(job, context); });
   }
 
@@ -59,15 +68,16 @@ class BackendOf final : public Backend {
 
   KernelShape kernel_shape(WeightFormat format, size_t rows) const override {
     KernelShape shape{};
-    with_engine(format, rows, [&]<class Engine>(Engine) { shape = kernel_shape_of<Engine>(); });
+    with_engine(format, rows, vector_pipes(),
+                [&]<class Engine>(Engine) { shape = kernel_shape_of<Engine>(); });
     return shape;
   }
 
  private:
   template <class Visit>
-  static void with_engine(WeightFormat format, size_t rows, const Visit& visit) {
-    format == WeightFormat::kInt8 ? Int8Engines::choose(rows, visit)
-                                  : Bf16Engines::choose(rows, visit);
+  static void with_engine(WeightFormat format, size_t rows, Pipes pipes, const Visit& visit) {
+    format == WeightFormat::kInt8 ? Int8Engines::choose(rows, pipes, visit)
+                                  : Bf16Engines::choose(rows, pipes, visit);
   }
 
   template <class Visit>

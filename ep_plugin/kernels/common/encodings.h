@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "kernels/common/math.h"
 #include "kernels/common/simd.h"
@@ -17,23 +18,25 @@ struct RowScale {
   int32_t offset = 0;
 };
 
-inline float largest_magnitude(const float* row, size_t depth) {
-  Floats low = splat(0);
-  // The floor keeps the reciprocal finite.
-  Floats high = splat(0x1p-100F);
-  for (size_t k = 0; k < depth; k += kLanes) {
-    low = hn::Min(low, load(row + k));
-    high = hn::Max(high, load(row + k));
-  }
-  return hn::ReduceMax(kF32, hn::Max(high, hn::Neg(low)));
-}
+struct Extent {
+  float peak;     // the largest magnitude
+  float squares;  // their sum
+};
 
-// Scales the row to [-1, 1], where squares neither overflow nor vanish. Returns the old peak.
-inline float normalise_peak(float* row, size_t depth) {
-  const float peak = largest_magnitude(row, depth);
-  const Floats inverse = splat(1 / peak);
-  for (size_t k = 0; k < depth; k += kLanes) store(load(row + k) * inverse, row + k);
-  return peak;
+// `depth` is a whole number of steps.
+HWY_INLINE Extent extent_of(const float* row, size_t depth) {
+  // Two of each, since one would wait on its own latency. The floor keeps the reciprocal finite.
+  Floats peaks[2] = {splat(0x1p-100F), splat(0)};
+  Floats squares[2] = {splat(0), splat(0)};
+  for (size_t k = 0; k < depth; k += 2 * kLanes) {
+    unrolled<2>([&](auto i) {
+      const Floats x = load(row + k + i * kLanes);
+      peaks[i] = hn::Max(peaks[i], hn::Abs(x));
+      squares[i] = hn::MulAdd(x, x, squares[i]);
+    });
+  }
+  return {hn::ReduceMax(kF32, hn::Max(peaks[0], peaks[1])),
+          hn::ReduceSum(kF32, squares[0] + squares[1])};
 }
 
 HWY_INLINE auto round_to_int16(const float* from, Floats factor) {
@@ -60,9 +63,10 @@ struct EncodingOf {
  protected:
   // convert(from) makes one vector of elements.
   template <class Convert>
-  static HWY_INLINE void write(const float* row, size_t depth, std::byte* out, size_t stride,
-                               const Convert& convert) {
+  static void write(const float* row, size_t depth, std::byte* out, size_t stride,
+                    const Convert& convert) {
     for (const float* step = row; step < row + depth; step += kStepInputs, out += stride) {
+      prefetch(out + kStepBytes);  // where the next row goes
       for (size_t i = 0; i < kStepInputs; i += kVectorBytes / sizeof(Element)) {
         store_bytes(convert(step + i), out + i * sizeof(Element));
       }
@@ -97,14 +101,21 @@ struct Int16Encoding : EncodingOf<int16_t, 32> {
   static constexpr bool kElementwise = false;
 
   static AMX_KERNEL RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
-    const float peak = normalise_peak(row, depth);
-    const float norm = std::sqrt(dot(row, row, depth));
-    const float factor = std::min(kInt16Limit, kActivationNormLimit / norm);
+    Extent extent = extent_of(row, depth);
+    // Far from 1, squares would overflow or vanish.
+    const float unit = extent.peak > 0x1p-30F && extent.peak < 0x1p30F ? 1 : extent.peak;
+    if (unit != 1) {
+      for (size_t k = 0; k < depth; k += kLanes) store(load(row + k) * splat(1 / unit), row + k);
+      extent = extent_of(row, depth);
+    }
+    const float norm = std::sqrt(extent.squares);
     // A row that is not finite gives NaN through its scale; its integers must still be in range.
-    if (std::isnan(norm)) std::fill_n(row, depth, 0.0F);
+    const bool finite = std::isfinite(norm);
+    if (!finite) std::fill_n(row, depth, 0.0F);
+    const float factor = finite ? std::min(kInt16Limit / extent.peak, kActivationNormLimit / norm) : 0;
     write(row, depth, out, stride,
           [&](const float* from) { return round_to_int16(from, splat(factor)); });
-    return {std::isnan(norm) ? norm : peak / factor};
+    return {finite ? unit / factor : std::numeric_limits<float>::quiet_NaN()};
   }
 };
 
@@ -114,7 +125,7 @@ struct Int8Encoding : EncodingOf<int8_t, 64> {
   static constexpr bool kElementwise = false;
 
   static AMX_KERNEL RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
-    const float scale = largest_magnitude(row, depth) / kInt8Limit;
+    const float scale = extent_of(row, depth).peak / kInt8Limit;
     const Floats factor = splat(1 / scale);
     Ints sum = hn::Zero(kI32);
     write(row, depth, out, stride, [&](const float* from) {

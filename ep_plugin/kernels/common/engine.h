@@ -2,7 +2,6 @@
 //
 //   multiply(block, sideline)   multiplies a strip by a panel; it makes kPasses over the steps, and
 //                               calls sideline() after each step
-//   stage(stored, steps, out)   if kStaged: converts that many steps of one panel for multiply
 //   arrange(strip, rows, steps, out)   if kPlanes > 1: makes the planes of an encoded strip
 #pragma once
 
@@ -15,13 +14,21 @@ template <class Sum>
 struct Block {
   const std::byte* strip;
   size_t rows;
-  const std::byte* panel;
+  const std::byte* stored;      // the weights of one panel
+  std::byte* staged = nullptr;  // if kStaged: room for them as the engine multiplies them,
+  bool first_use = false;       // which it fills now, or has filled
   size_t steps;
   Sum* sums;  // a whole strip of rows, 32 columns
   size_t stride;
-  bool accumulate;     // add to the sums, or else replace them
-  bool panel_streams;  // it comes from L2, and will be gone from L1 before its next use
+  bool accumulate;             // add to the sums, or else replace them
+  bool panel_streams = false;  // it comes from L2, and will be gone from L1 before its next use
   size_t strip_plane_bytes = 0;
+
+  // Integer sums are the same in any order, so a kernel may start from zero.
+  HWY_INLINE void put(size_t row, size_t column, Ints sum) const {
+    Sum* place = sums + row * stride + column;
+    hn::StoreU(accumulate ? sum + hn::LoadU(kI32, place) : sum, kI32, place);
+  }
 };
 
 // The usual engine, on the vector unit; others override what differs.
@@ -45,14 +52,14 @@ struct EngineOf {
 class Lookahead {
  public:
   Lookahead() = default;
-  Lookahead(const std::byte* start, size_t bytes, size_t calls)
-      : next_(start),
-        end_(start + bytes),
-        stride_(ceil_div(bytes / kCacheLine, calls) * kCacheLine) {}
+  Lookahead(const std::byte* begin, const std::byte* end, size_t calls)
+      : next_(begin),
+        end_(end),
+        stride_(ceil_div((end - begin) / kCacheLine, calls) * kCacheLine) {}
 
   HWY_INLINE void operator()() {
     const std::byte* stop = next_ + HWY_MIN(stride_, static_cast<size_t>(end_ - next_));
-    for (; next_ < stop; next_ += kCacheLine) __builtin_prefetch(next_, 0, 2);
+    for (; next_ < stop; next_ += kCacheLine) prefetch(next_);
   }
 
  private:

@@ -62,12 +62,17 @@ class Fp32Attention {
   // In kv, a head's rows lie so far apart that they would all fall into the same cache sets.
   AMX_KERNEL const float* copy(Scratch& scratch, std::span<const float*> path,
                                size_t offset) const {
+    constexpr size_t kKeysAhead = 8;
     const size_t count = round_up(path.size(), kKeyUnit) * stride_;
     auto* rows = scratch.take<float>(count);
     for (size_t key = 0; key < path.size(); ++key) {
       const float* from = path[key] + offset;
       float* to = rows + key * stride_;
-      for_each_slot(size_, [&](auto at) { store(at.load(from), to + at.index); });
+      const float* later = path[std::min(key + kKeysAhead, path.size() - 1)] + offset;
+      for_each_slot(size_, [&](auto at) {
+        prefetch(later + at.index);
+        store(at.load(from), to + at.index);
+      });
     }
     std::fill(rows + path.size() * stride_, rows + count, 0.0F);
     return rows;
@@ -75,8 +80,8 @@ class Fp32Attention {
 
   // out[row][lane] (+)= the sum over k of scalars[row][k] * lanes[k][lane]
   template <size_t kCount>
-  static HWY_INLINE void multiply(Scalars scalars, const float* lanes, size_t depth, float* out,
-                                  bool accumulate) {
+  static void multiply(Scalars scalars, const float* lanes, size_t depth, float* out,
+                       bool accumulate) {
     Floats sums[kRows][kCount];
     unrolled<kRows * kCount>([&](auto i) {
       const float* from = out + i / kCount * kQueries + i % kCount * kLanes;

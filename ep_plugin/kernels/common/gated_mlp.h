@@ -20,7 +20,7 @@ void gate_directly(const Operand<Engine>& x, Operand<Engine>& hidden, const Cont
   const float* input_scales = hidden.weights().input_scales;
   const auto expect = [&](size_t row, Range columns) {
     for (size_t first = columns.begin / 2; first < columns.end / 2; first += kStep)
-      __builtin_prefetch(hidden.at(row, first), 0, 2);
+      prefetch(hidden.at(row, first));
   };
   const auto finish = [&](const auto product) {
     const size_t end = product.columns.end / 2;

@@ -60,11 +60,12 @@ class GemmWorker {
   static constexpr size_t kLookaheadStrips = 8;
 
  public:
-  GemmWorker(const Operand<Engine>& x, Range columns, const Blocking& blocking, TaskQueue& queue,
-             const Epilogue& epilogue)
+  GemmWorker(const Operand<Engine>& x, Range columns, size_t unit, const Blocking& blocking,
+             TaskQueue& queue, const Epilogue& epilogue)
       : x_(x),
         weights_(x.weights()),
         columns_(columns),
+        unit_(unit),
         blocking_(blocking),
         queue_(queue),
         epilogue_(epilogue),
@@ -78,9 +79,9 @@ class GemmWorker {
     }
   }
 
-  void run(size_t first_task) {
+  void run(Range first_run) {
     [[maybe_unused]] const typename Engine::Session session;
-    for (next_ = task(first_task); next_;) {
+    for (next_ = task(first_run); next_;) {
       const Task current = *next_;
       blocking_.order == LoopOrder::kWeightsStay ? weights_stay(current)
                                                  : activations_stay(current);
@@ -94,6 +95,13 @@ class GemmWorker {
     Range columns;
   };
 
+  // Some inputs of one panel.
+  struct Piece {
+    const std::byte* stored;
+    size_t staged_offset;
+    bool first_use;
+  };
+
   // Rows whose sums are complete and whose epilogue has yet to run.
   struct Backlog {
     Range rows;
@@ -101,13 +109,12 @@ class GemmWorker {
     const Sum* sums = nullptr;
   };
 
-  // Tasks go along a block of rows first, so that those rows stay in cache.
-  std::optional<Task> task(std::optional<size_t> index) const {
-    if (!index) return std::nullopt;
-    const size_t across = ceil_div(columns_.size(), blocking_.columns);
-    return Task{
-        Range{0, x_.rows()}.piece(*index / across * blocking_.rows, blocking_.rows),
-        columns_.piece(columns_.begin + *index % across * blocking_.columns, blocking_.columns)};
+  // The queue counts units of columns, along a block of rows first, so that those stay in cache.
+  std::optional<Task> task(std::optional<Range> run) const {
+    if (!run) return std::nullopt;
+    const size_t across = ceil_div(columns_.size(), unit_);
+    return Task{Range{0, x_.rows()}.piece(run->begin / across * blocking_.rows, blocking_.rows),
+                columns_.piece(columns_.begin + run->begin % across * unit_, run->size() * unit_)};
   }
 
   // A strip meets all the task's panels while it is in L1; they stream from L2.
@@ -121,19 +128,20 @@ class GemmWorker {
       if (strip == strips - late_strips) {
         next_ = task(queue_.take());
         if (next_) {
-          look_ahead(stored(next_->columns.begin, 0), stored(next_->columns.end, 0),
-                     late_strips * panels, depth);
+          lookahead_ = Lookahead(stored(next_->columns.begin, 0), stored(next_->columns.end, 0),
+                                 late_strips * panels * calls(depth));
         }
       }
       const Range rows = current.rows.piece(current.rows.begin + strip * kRows, kRows);
       Sum* sums = sums_ + strip % 2 * kRows * stride_;  // The other half may be in the backlog.
-      expect(rows, current.columns);
       for (size_t k = 0; k < depth.end; k += blocking_.depth) {
         for (size_t panel = 0; panel < panels; ++panel) {
           const size_t column = current.columns.begin + panel * kPanelColumns;
           const Range inputs = depth.piece(k, blocking_.depth);
+          // A few rows at a time: in one burst, the prefetches would wait for each other.
+          if (inputs.end == depth.end) expect(rows.share(panel, panels), current.columns);
           const size_t offset = staged_bytes(panel * depth.end + k);
-          multiply(rows, piece(column, inputs, offset, strip == 0), inputs,
+          multiply(rows, inputs, {stored(column, k), offset, strip == 0},
                    sums + panel * kPanelColumns);
         }
       }
@@ -155,14 +163,15 @@ class GemmWorker {
           const std::byte* ahead =
               last ? stored(next_->columns.begin, 0) : stored(column, inputs.end);
           const std::byte* end = ahead + (stored(0, blocking_.depth) - stored(0, 0));
-          look_ahead(ahead, std::min(end, stored(columns_.end, 0)), strips, inputs);
+          lookahead_ =
+              Lookahead(ahead, std::min(end, stored(columns_.end, 0)), strips * calls(inputs));
         }
 
         for (size_t strip = 0; strip < strips; ++strip) {
           const Range rows = current.rows.piece(current.rows.begin + strip * kRows, kRows);
           Sum* sums = sums_ + strip * kRows * stride_;
           if (last) expect(rows, current.columns);
-          multiply(rows, piece(column, inputs, 0, strip == 0), inputs,
+          multiply(rows, inputs, {stored(column, k), 0, strip == 0},
                    sums + (column - current.columns.begin));
           if (last) finish({rows, current.columns, sums});
         }
@@ -178,38 +187,27 @@ class GemmWorker {
     return weights_.step(column / kPanelColumns, input / weights_.step_inputs());
   }
 
-  // A piece of a panel, as the engine reads it. Its first use converts it, to `offset`.
-  const std::byte* piece(size_t column, Range inputs, [[maybe_unused]] size_t offset,
-                         [[maybe_unused]] bool first_use) const {
-    const std::byte* source = stored(column, inputs.begin);
-    if constexpr (Engine::kStaged) {
-      if (first_use) Engine::stage(source, inputs.size() / Encoding::kStepInputs, staged_ + offset);
-      return staged_ + offset;
-    } else {
-      return source;
-    }
+  // How often the engine calls its sideline, for one strip and one panel.
+  static size_t calls(Range inputs) {
+    return Engine::kPasses * (inputs.size() / Encoding::kStepInputs);
   }
 
-  // Spreads the prefetches over `blocks` calls of the inner kernel, each as deep as `inputs`.
-  void look_ahead(const std::byte* begin, const std::byte* end, size_t blocks, Range inputs) {
-    const size_t calls = blocks * Engine::kPasses * (inputs.size() / Encoding::kStepInputs);
-    lookahead_ = Lookahead(begin, end - begin, calls);
-  }
-
-  AMX_KERNEL void multiply(Range rows, const std::byte* panel, Range inputs, Sum* sums) {
-    const Block<Sum> block{x_.at(rows.begin, inputs.begin),
-                           rows.size(),
-                           panel,
-                           inputs.size() / Encoding::kStepInputs,
-                           sums,
-                           stride_,
-                           inputs.begin > 0,
-                           blocking_.order == LoopOrder::kActivationsStay,
-                           x_.plane_bytes()};
+  AMX_KERNEL void multiply(Range rows, Range inputs, Piece piece, Sum* sums) {
+    const Block<Sum> block{.strip = x_.at(rows.begin, inputs.begin),
+                           .rows = rows.size(),
+                           .stored = piece.stored,
+                           .staged = Engine::kStaged ? staged_ + piece.staged_offset : nullptr,
+                           .first_use = piece.first_use,
+                           .steps = inputs.size() / Encoding::kStepInputs,
+                           .sums = sums,
+                           .stride = stride_,
+                           .accumulate = inputs.begin > 0,
+                           .panel_streams = blocking_.order == LoopOrder::kActivationsStay,
+                           .strip_plane_bytes = x_.plane_bytes()};
     if constexpr (Engine::kRunsBesideVectors) {
       Engine::multiply(block, [this] {
         lookahead_();
-        if (backlog_.rows.size() > 0) finish_row();
+        if (backlog_.rows.size() > 0) finish_rows(1);
       });
     } else {
       Engine::multiply(block, lookahead_);
@@ -229,19 +227,27 @@ class GemmWorker {
   }
 
   void drain() {
-    while (backlog_.rows.size() > 0) finish_row();
+    if (backlog_.rows.size() > 0) finish_rows(backlog_.rows.size());
   }
 
-  AMX_KERNEL void finish_row() {
-    const size_t row = backlog_.rows.begin++;
-    epilogue_.finish(ProductRow<Sum>{row, backlog_.columns, backlog_.sums, x_.scale(row),
-                                     weights_.column_scales});
-    backlog_.sums += stride_;
+  AMX_KERNEL void finish_rows(size_t count) {
+    // Copies, which no store of a result can alias.
+    const Backlog backlog = backlog_;
+    const auto finish = epilogue_.finish;
+    const float* column_scales = weights_.column_scales;
+    for (size_t i = 0; i < count; ++i) {
+      const size_t row = backlog.rows.begin + i;
+      finish(ProductRow<Sum>{row, backlog.columns, backlog.sums + i * stride_, x_.scale(row),
+                             column_scales});
+    }
+    backlog_.rows.begin += count;
+    backlog_.sums += count * stride_;
   }
 
   const Operand<Engine>& x_;
   const PackedWeights& weights_;
   const Range columns_;
+  const size_t unit_;
   const Blocking blocking_;
   TaskQueue& queue_;
   const Epilogue& epilogue_;
@@ -272,9 +278,10 @@ void gemm(const Operand<Engine>& x, Range columns, size_t unit, const Context& c
   blocking.columns = evenly(columns.size(), blocking.columns, unit);
   blocking.depth = evenly(weights.depth(), blocking.depth, weights.step_inputs());
 
-  TaskQueue queue(ceil_div(x.rows(), blocking.rows) * ceil_div(columns.size(), blocking.columns));
-  queue.serve(context.executor, [&](size_t first_task) {
-    GemmWorker<Engine, Epilogue>(x, columns, blocking, queue, epilogue).run(first_task);
+  TaskQueue queue(ceil_div(x.rows(), blocking.rows), ceil_div(columns.size(), unit),
+                  blocking.columns / unit);
+  queue.serve(context.executor, [&](Range first_run) {
+    GemmWorker<Engine, Epilogue>(x, columns, unit, blocking, queue, epilogue).run(first_run);
   });
 }
 

@@ -10,90 +10,88 @@
 
 namespace amx::AMX_BACKEND {
 
-// `Layout` gives, as constants:
-//   kRows, kWords     a step of the strip is [kRows][kWords]
-//   kPanelStepBytes   a step of the panel has a tile row for each word,
-//   kSecondVector     and this far from it, the second vector
+// Of one vector, in stored and in staged weights alike.
+constexpr size_t offset_in_panel(size_t step, size_t word, size_t column) {
+  return step * kStepBytes + word * kTileRowBytes + offset_in_step(column);
+}
+
+HWY_INLINE Ints broadcast_word(const std::byte* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof word);
+  return hn::Set(kI32, word);
+}
+
+// One vector of what the instruction multiplies. The first strip converts it, with
+// convert(stored, step, word, column), and keeps it for the others: its trip from memory then
+// overlaps that strip's multiplies.
+template <auto convert, bool kFirstUse>
+inline Ints weights_at(const Block<int32_t>& block, size_t step, size_t word, size_t column) {
+  std::byte* staged = block.staged + offset_in_panel(step, word, column);
+  if constexpr (kFirstUse) {
+    const Ints weights = hn::BitCast(kI32, convert(block.stored, step, word, column));
+    store_bytes(weights, staged);
+    return weights;
+  } else {
+    return load_as(kI32, staged);
+  }
+}
+
+// A step of the strip is [kRows][kWords]; weights(step, word, 0 or 1) are the word's two vectors.
 // Instruction::multiply_add(sum0, sum1, word, weights0, weights1) adds the words' dot products.
-template <class Layout, class Instruction, size_t kSums>
-HWY_INLINE void add_products(const std::byte* strip, const std::byte* panel, size_t steps,
-                             Ints (&sums)[kSums], Lookahead& lookahead) {
-  constexpr size_t kRowBytes = Layout::kWords * sizeof(int32_t);
-  for (size_t step = 0; step < steps; ++step) {
+template <size_t kRows, size_t kWords, class Instruction, class Weights, size_t kSums>
+inline void add_products(const std::byte* strip, const Weights& weights, size_t steps,
+                         Ints (&sums)[kSums], Lookahead& lookahead) {
+  constexpr size_t kRowBytes = kWords * sizeof(int32_t);
+  for (size_t step = 0; step < steps; ++step, strip += kRows * kRowBytes) {
 #pragma GCC unroll 16
-    for (size_t word = 0; word < Layout::kWords; ++word) {
-      const Ints first = load_as(kI32, panel + word * kTileRowBytes);
-      const Ints second = load_as(kI32, panel + word * kTileRowBytes + Layout::kSecondVector);
-      unrolled<kSums / 2>([&](auto row) {
-        int32_t inputs = 0;
-        std::memcpy(&inputs, strip + row * kRowBytes + word * sizeof inputs, sizeof inputs);
-        Instruction::multiply_add(sums[2 * row], sums[2 * row + 1], hn::Set(kI32, inputs), first,
-                                  second);
-      });
+    for (size_t word = 0; word < kWords; ++word) {
+      const Ints first = weights(step, word, 0);
+      const Ints second = weights(step, word, 1);
+#pragma GCC unroll 16
+      for (size_t row = 0; row < kSums / 2; ++row) {
+        const Ints inputs = broadcast_word(strip + row * kRowBytes + word * sizeof(int32_t));
+        Instruction::multiply_add(sums[2 * row], sums[2 * row + 1], inputs, first, second);
+      }
     }
-    strip += Layout::kRows * kRowBytes;
-    panel += Layout::kPanelStepBytes;
     lookahead();
   }
 }
 
-// load_weights(stored, step, word, column) gives one vector of what the instruction multiplies.
-template <class Encoding, size_t kStripRows, class Instruction, auto load_weights>
+template <class Encoding, size_t kStripRows, class Instruction, auto convert>
 struct IntegerEngine : EngineOf<Encoding, int32_t, kStripRows> {
   static constexpr size_t kPasses = kPanelColumns / (2 * kLanes);
 
-  static AMX_KERNEL void stage(const std::byte* stored, size_t steps, std::byte* out) {
-    for (size_t step = 0; step < steps; ++step, out += kStepBytes) {
-#pragma GCC unroll 4
-      for (size_t word = 0; word < kTileRows; ++word) {
-        unrolled<kPanelColumns / kLanes>([&](auto i) {
-          store_bytes(load_weights(stored, step, word, i * kLanes),
-                      out + word * kTileRowBytes + offset_in_step(i * kLanes));
-        });
-      }
-    }
-  }
-
   static void multiply(const Block<int32_t>& block, Lookahead& lookahead) {
-    with_constant<kStripRows>(block.rows,
-                              [&](auto rows) { multiply_rows<rows>(block, lookahead); });
+    with_constant<kStripRows>(block.rows, [&](auto rows) {
+      block.first_use ? multiply_rows<rows, true>(block, lookahead)
+                      : multiply_rows<rows, false>(block, lookahead);
+    });
   }
 
  private:
-  struct Layout {
-    static constexpr size_t kRows = kStripRows;
-    static constexpr size_t kWords = kTileRows;
-    static constexpr size_t kPanelStepBytes = kStepBytes;
-    static constexpr size_t kSecondVector = offset_in_step(kLanes);
-  };
-
-  template <size_t kCount>
-  static AMX_KERNEL void multiply_rows(const Block<int32_t> block, Lookahead& shared_lookahead) {
-    Lookahead lookahead = shared_lookahead;  // in registers
+  template <size_t kCount, bool kFirstUse>
+  static AMX_KERNEL void multiply_rows(const Block<int32_t>& shared_block,
+                                       Lookahead& shared_lookahead) {
+    const Block<int32_t> block = shared_block;  // These two stay in registers.
+    Lookahead lookahead = shared_lookahead;
     for (size_t column = 0; column < kPanelColumns; column += 2 * kLanes) {
-      const auto place = [&](size_t i) {
-        return block.sums + i / 2 * block.stride + column + i % 2 * kLanes;
+      const auto weights = [&](size_t step, size_t word, size_t i) {
+        return weights_at<convert, kFirstUse>(block, step, word, column + i * kLanes);
       };
-      Ints sums[2 * kCount];
-      unrolled<2 * kCount>(
-          [&](auto i) { sums[i] = block.accumulate ? hn::LoadU(kI32, place(i)) : hn::Zero(kI32); });
-      add_products<Layout, Instruction>(block.strip, block.panel + offset_in_step(column),
-                                        block.steps, sums, lookahead);
-      unrolled<2 * kCount>([&](auto i) { hn::StoreU(sums[i], kI32, place(i)); });
+      Ints sums[2 * kCount] = {};
+      add_products<kStripRows, kTileRows, Instruction>(block.strip, weights, block.steps, sums,
+                                                       lookahead);
+#pragma GCC unroll 32
+      for (size_t i = 0; i < 2 * kCount; ++i) block.put(i / 2, column + i % 2 * kLanes, sums[i]);
     }
     shared_lookahead = lookahead;
   }
 };
 
-HWY_INLINE const std::byte* stored_word(const std::byte* stored, size_t step, size_t word,
-                                        size_t column) {
-  return stored + step * kStepBytes + word * kTileRowBytes + offset_in_step(column);
-}
-
 // Packing has scaled bf16 weights for int16 already, so rounding is all that is left. Widening and
 // narrowing both work within 128-bit blocks, so the order is restored.
 HWY_INLINE auto bf16_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
-  const auto weights = load_as(kU16, stored_word(stored, step, word, column));
+  const auto weights = load_as(kU16, stored + offset_in_panel(step, word, column));
   const auto low = hn::BitCast(kF32, hn::InterleaveLower(kU16, hn::Zero(kU16), weights));
   const auto high = hn::BitCast(kF32, hn::InterleaveUpper(kU16, hn::Zero(kU16), weights));
   return hn::ReorderDemote2To(kI16, hn::NearestIntInRange(kI32, low),

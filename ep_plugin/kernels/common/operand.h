@@ -39,20 +39,25 @@ class Operand {
   // Encodes source(row), a pointer to weights().inputs floats, for every row.
   template <class Source>
   void fill(const Source& source, Norm norm, const Executor& executor) {
-    share_out(executor, ceil_div(rows_, Engine::kRows), [&](size_t strip) {
-      const Range rows = Range{0, rows_}.piece(strip * Engine::kRows, Engine::kRows);
+    constexpr size_t kRunRows = 64;
+    const size_t strips = ceil_div(rows_, Engine::kRows);
+    share_out(executor, strips, kRunRows / Engine::kRows, [&](Range run) {
       Scratch scratch;
       auto* values = scratch.take<float>(weights_.depth());
-      std::byte* encoded = Engine::kPlanes > 1 ? scratch.take<std::byte>(steps_ * kEncodedStepBytes)
-                                               : at(rows.begin, 0);
-      for (size_t row = rows.begin; row < rows.end; ++row) {
-        prepare(source(row), norm, values);
-        scales_[row] = Encoding::encode(values, weights_.depth(),
-                                        encoded + (row - rows.begin) * Encoding::kStepBytes,
-                                        kEncodedStepBytes);
+      auto* plain =
+          Engine::kPlanes > 1 ? scratch.take<std::byte>(steps_ * kEncodedStepBytes) : nullptr;
+      for (size_t strip = run.begin; strip < run.end; ++strip) {
+        const Range rows = Range{0, rows_}.piece(strip * Engine::kRows, Engine::kRows);
+        std::byte* encoded = Engine::kPlanes > 1 ? plain : at(rows.begin, 0);
+        for (size_t row = rows.begin; row < rows.end; ++row) {
+          prepare(source(row), source(std::min(row + 1, rows_ - 1)), norm, values);
+          scales_[row] = Encoding::encode(values, weights_.depth(),
+                                          encoded + (row - rows.begin) * Encoding::kStepBytes,
+                                          kEncodedStepBytes);
+        }
+        if constexpr (Engine::kPlanes > 1)
+          Engine::arrange(encoded, rows.size(), steps_, at(rows.begin, 0));
       }
-      if constexpr (Engine::kPlanes > 1)
-        Engine::arrange(encoded, rows.size(), steps_, at(rows.begin, 0));
     });
   }
 
@@ -66,17 +71,21 @@ class Operand {
 
  private:
   // Does to a row what packing did to the weights, in reverse.
-  AMX_KERNEL void prepare(const float* x, Norm norm, float* values) const {
+  AMX_KERNEL void prepare(const float* x, const float* next_x, Norm norm, float* values) const {
     const size_t inputs = weights_.inputs;
     const size_t depth = weights_.depth();
     const float* input_scales = weights_.input_scales;
     if (norm.gain != nullptr) {
       const Floats factor = splat(inverse_rms(x, inputs, norm.epsilon));
       for_each_slot(inputs, [&](auto at) {
+        prefetch(next_x + at.index);
         at.store(at.load(x) * factor * (at.load(norm.gain) * at.load(input_scales)), values);
       });
     } else {
-      for_each_slot(inputs, [&](auto at) { at.store(at.load(x) * at.load(input_scales), values); });
+      for_each_slot(inputs, [&](auto at) {
+        prefetch(next_x + at.index);
+        at.store(at.load(x) * at.load(input_scales), values);
+      });
     }
     std::memset(values + inputs, 0, (depth - inputs) * sizeof(float));
     if (weights_.format == WeightFormat::kInt8) rotate(values, depth);

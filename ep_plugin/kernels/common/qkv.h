@@ -51,7 +51,7 @@ void project_heads(const QkvJob& job, Range columns, const int64_t* picked, size
       }
     };
     const auto expect = [&](size_t row, Range piece) {
-      prefetch(job.rotary[token_of(slab.begin + row)], size);
+      if (piece.begin < values_begin) prefetch(job.rotary[token_of(slab.begin + row)], size);
       for_each_head(row, piece, [&](size_t, float* head) { prefetch(head, size); });
     };
     const auto finish = [&](const auto product) {

@@ -14,7 +14,8 @@
 #endif
 
 // A hot loop, compiled as one piece. Left to its own budget, GCC stops inlining lambdas in a file
-// this large, and calls a function for a single instruction.
+// this large, and calls a function for a single instruction. A helper that calls a lambda must not
+// be HWY_INLINE, or the lambda may be left out of the piece.
 #define AMX_KERNEL __attribute__((noinline, flatten))
 
 namespace amx::AMX_BACKEND {
@@ -38,8 +39,15 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
 HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
 
+// Into L2. Without the asm, GCC takes a function that only prefetches for one that does nothing,
+// and drops its calls.
+HWY_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");
+}
+
 HWY_INLINE void prefetch(const float* from, size_t count) {
-  for (size_t i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(from + i, 0, 2);
+  for (size_t i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(from + i);
 }
 
 // Raw bytes as the lanes of `tag`, and back.
@@ -69,7 +77,7 @@ struct Slot {
 };
 
 template <class Visit>
-HWY_INLINE void for_each_slot(size_t size, const Visit& visit) {
+inline void for_each_slot(size_t size, const Visit& visit) {
   size_t index = 0;
   for (; index + kLanes <= size; index += kLanes) visit(Slot<true>{index, kLanes});
   if (index < size) visit(Slot<false>{index, size - index});
@@ -77,15 +85,15 @@ HWY_INLINE void for_each_slot(size_t size, const Visit& visit) {
 
 // Calls visit(0) to visit(kCount - 1) with constants, so that arrays of vectors stay in registers.
 template <size_t kCount, class Visit>
-HWY_INLINE void unrolled(const Visit& visit) {
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) __attribute__((always_inline)) {
+inline void unrolled(const Visit& visit) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     (visit(std::integral_constant<size_t, kIndex>()), ...);
   }(std::make_index_sequence<kCount>());
 }
 
 // Calls visit with `count`, which is 1 to kMost, as a constant.
 template <size_t kMost, class Visit>
-HWY_INLINE void with_constant(size_t count, const Visit& visit) {
+inline void with_constant(size_t count, const Visit& visit) {
   if constexpr (kMost > 1) {
     if (count < kMost) return with_constant<kMost - 1>(count, visit);
   }

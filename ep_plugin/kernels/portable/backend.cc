@@ -39,6 +39,7 @@ struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
   }
 
   static void multiply(const Block<Sum>& block, Lookahead& lookahead) {
+    if (block.first_use) stage(block.stored, block.steps, block.staged);
     with_constant<kRows>(block.rows, [&](auto rows) {
       for (size_t column = 0; column < kPanelColumns; column += kVectors * kLanes) {
         multiply_columns<rows>(block, column, lookahead);
@@ -57,7 +58,7 @@ struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
     unrolled<kCount * kVectors>(
         [&](auto i) { sums[i] = block.accumulate ? load(place(i)) : splat(0); });
     const auto* strip = reinterpret_cast<const float*>(block.strip);
-    const auto* weights = reinterpret_cast<const float*>(block.panel) + column;
+    const auto* weights = reinterpret_cast<const float*>(block.staged) + column;
     for (size_t step = 0; step < block.steps; ++step, strip += kRows * Encoding::kStepInputs) {
       for (size_t k = 0; k < Encoding::kStepInputs; ++k, weights += kPanelColumns) {
         unrolled<kCount * kVectors>([&](auto i) {
