@@ -26,6 +26,7 @@ import torch
 
 Floats = NDArray[np.float32]
 Contender = Callable[[Floats], float]
+Loop = Callable[[int], int]
 
 # outputs, inputs
 SHAPES = {
@@ -35,7 +36,8 @@ SHAPES = {
     "Down": (1024, 3072),
 }
 COLD_WEIGHTS = 48_000_000  # in one turn: 96 MB of bf16, past the share of L3 that two cores get
-PEAK = "Peak"
+# A column's title, and the ending of its loops' names in peak.cc.
+PEAKS = {"Peak": "", "Peak with adders": "_with_adders"}
 
 
 def ours(matrices: list[Floats], weights: str) -> Contender:
@@ -84,7 +86,18 @@ def pytorch(matrices: list[Floats], rows: int) -> dict[str, Contender]:
     return peers
 
 
-def peak(loop: Callable[[int], int], operations: int) -> Contender:
+def peak_loops(name: str) -> dict[str, Loop]:
+    """Those that a back end has for a weight format."""
+    if name.startswith("portable"):
+        return {}
+    library = native.load("peak")
+    loops = {title: getattr(library, name + end) for title, end in PEAKS.items() if hasattr(library, name + end)}
+    for loop in loops.values():
+        loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
+    return loops
+
+
+def peak(loop: Loop, operations: int) -> Contender:
     """The seconds that `operations` take on all threads, with nothing to load or store."""
 
     def rate(_: int) -> float:
@@ -99,7 +112,7 @@ def peak(loop: Callable[[int], int], operations: int) -> Contender:
 
 
 def measure(
-    shape: tuple[int, int], rows: int, weights: str, loop: Callable[[int], int] | None, rounds: int
+    shape: tuple[int, int], rows: int, weights: str, loops: dict[str, Loop], rounds: int
 ) -> dict[str, float]:
     """Each contender's median rate, in GOP/s."""
     outputs, inputs = shape
@@ -109,8 +122,7 @@ def measure(
     )
     operations = 2 * rows * outputs * inputs
     contenders = {"Ours": ours(matrices, weights), **pytorch(matrices, rows)}
-    if loop:
-        contenders[PEAK] = peak(loop, operations)
+    contenders |= {title: peak(loop, operations) for title, loop in loops.items()}
 
     def fresh_input() -> Floats:
         return random.standard_normal((rows, inputs), dtype=np.float32)
@@ -130,21 +142,18 @@ def main() -> None:
     pin_to_cores()
     torch.set_num_threads(THREADS)
     isa = _native.selected_isa()
-    loop = None
-    if isa != "portable":
-        loop = getattr(native.load("peak"), f"{isa}_{args.weights}")
-        loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
+    loops = peak_loops(f"{isa}_{args.weights}")
 
     print(f"{THREADS} threads of {cpu_name()}, {isa} back end, {args.weights} weights")
     for rows in args.rows:
         table = {}
         for name, shape in SHAPES.items():
-            rates = measure(shape, rows, args.weights, loop, args.rounds)
-            best_peer = max(rate for who, rate in rates.items() if who not in ("Ours", PEAK))
+            rates = measure(shape, rows, args.weights, loops, args.rounds)
+            best_peer = max(rate for who, rate in rates.items() if who not in ("Ours", *PEAKS))
             table[f"{name}, {shape[0]} x {shape[1]}"] = {
                 **{who: f"{rate:,.0f}" for who, rate in rates.items()},
                 "Over the best peer": f"{rates['Ours'] / best_peer:.2f}x",
-                **({"Of the peak": f"{rates['Ours'] / rates[PEAK]:.0%}"} if loop else {}),
+                **{f"Of the {who.lower()}": f"{rates['Ours'] / rates[who]:.0%}" for who in loops},
             }
         header = ["Product", *next(iter(table.values()))]
         print_table(

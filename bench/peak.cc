@@ -1,4 +1,4 @@
-// Each back end's multiply instructions, back to back on registers: no kernel can outrun these.
+// Each back end's multiply instructions, back to back on registers.
 // Every function returns the operations that it carried out, counting a multiply and an add as two.
 #include <cstdint>
 
@@ -39,6 +39,14 @@ int64_t amx_int8(int64_t rounds) { return tile_peak<int32_t>(rounds, 64); }
 int64_t avx512_bf16(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 2 * 32;
   AMX_REPEAT(rounds, AMX_EACH_SUM("vpdpwssd %%zmm12, %%zmm13, %%zmm\\i"));
+  return operations;
+}
+
+// A pair of words by Winograd's trick and a single one: three multiplies' work in two.
+int64_t avx512_bf16_with_adders(int64_t rounds) {
+  const int64_t operations = rounds * 4 * kSums * 3 * 2 * 32;
+  AMX_REPEAT(rounds, AMX_EACH_SUM("vpaddw %%zmm12, %%zmm13, %%zmm14\nvpaddw %%zmm12, %%zmm13, %%zmm15\n"
+                                  "vpdpwssd %%zmm14, %%zmm15, %%zmm\\i\nvpdpwssd %%zmm12, %%zmm13, %%zmm\\i"));
   return operations;
 }
 

@@ -1,0 +1,94 @@
+"""Sample where both threads' time goes on Qwen3-0.6B's shape. It needs Linux's `perf`.
+
+All but the inner loops of the products and attention counts as the rest: so do the epilogues and
+the encoding, which bench.gemm counts as part of a product.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from bench import machine
+from bench.models import ROOT, Models
+from bench.tables import print_table
+from bench.workloads import WORKLOADS, Workload
+from onnxruntime_ep_amx import _native
+
+# The installed library has lost its symbols.
+LIBRARY = ROOT / "build" / "editable" / "ep_plugin" / "libonnxruntime_ep_amx.so"
+PRODUCTS = "The products' inner loops, with converting the weights"
+ATTENTION = "Attention"
+# A mangled symbol belongs to the first part that matches it.
+PARTS = {
+    "Epilogues: scales, residual, SiLU, head norms, rotary embedding": "finish_rows",
+    PRODUCTS: r"multiply|5stage",
+    ATTENTION: r"[Aa]ttention",
+    "RMSNorm and encoding the activations": r"4fill|prepare|6encode|arrange|hadamard|3dot",
+    "Handing out tasks, and prefetching for the epilogues": r"GemmWorker|4gemm",
+    "ONNX Runtime, waiting threads and all else": "",
+}
+
+
+def sample(work: Callable[[], object], seconds: int) -> Counter[str]:
+    """Repeat `work` under perf, and count the samples in each part."""
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "perf.data")
+        record = ["perf", "record", "--quiet", "--no-buildid-cache", "-F", "2000", "-o", str(data)]
+        with subprocess.Popen([*record, "-p", str(os.getpid()), "sleep", str(seconds)]) as perf:
+            while perf.poll() is None:
+                work()
+        if perf.returncode != 0:
+            raise SystemExit("perf could not record: see /proc/sys/kernel/perf_event_paranoid.")
+        script = ["perf", "script", "-i", str(data), "-F", "ip,sym", "--no-demangle"]
+        symbols = subprocess.run(script, check=True, capture_output=True, text=True).stdout
+    return Counter(
+        next(part for part, pattern in PARTS.items() if re.search(pattern, symbol))
+        for symbol in symbols.splitlines()
+    )
+
+
+def shares(session: ort.InferenceSession, workload: Workload, seconds: int) -> dict[str, float]:
+    random = np.random.default_rng(0)
+
+    def run() -> None:
+        session.run(None, workload.draw(random, Models().vocab_size))
+
+    run()
+    samples = sample(run, seconds)
+    share = {part: samples[part] / samples.total() for part in (PRODUCTS, ATTENTION, *PARTS)}
+    return share | {"The rest, together": 1 - share[PRODUCTS] - share[ATTENTION]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["32", "128", "512"])
+    parser.add_argument("--weights", choices=["bf16", "int8"], default="bf16")
+    parser.add_argument("--seconds", type=int, default=20, help="for each workload")
+    args = parser.parse_args()
+    if not shutil.which("perf"):
+        parser.error("perf is not installed; on Debian it is the package linux-perf")
+
+    machine.pin_to_cores()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = machine.THREADS
+    options.register_custom_ops_library(str(LIBRARY))
+    session = ort.InferenceSession(Models().our_graph(args.weights), options)
+    columns = [shares(session, WORKLOADS[name], args.seconds) for name in args.workloads]
+    print_table(
+        f"{machine.cpu_name()}, {_native.selected_isa()} back end, {args.weights} weights",
+        ["Share of the time", *args.workloads],
+        ([part, *(f"{column[part]:.1%}" for column in columns)] for part in columns[0]),
+    )
+
+
+if __name__ == "__main__":
+    main()
