@@ -91,7 +91,11 @@ def peak_loops(name: str) -> dict[str, Loop]:
     if name.startswith("portable"):
         return {}
     library = native.load("peak")
-    loops = {title: getattr(library, name + end) for title, end in PEAKS.items() if hasattr(library, name + end)}
+    loops = {
+        title: getattr(library, name + end)
+        for title, end in PEAKS.items()
+        if hasattr(library, name + end)
+    }
     for loop in loops.values():
         loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
     return loops

@@ -45,8 +45,10 @@ int64_t avx512_bf16(int64_t rounds) {
 // A pair of words by Winograd's trick and a single one: three multiplies' work in two.
 int64_t avx512_bf16_with_adders(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 3 * 2 * 32;
-  AMX_REPEAT(rounds, AMX_EACH_SUM("vpaddw %%zmm12, %%zmm13, %%zmm14\nvpaddw %%zmm12, %%zmm13, %%zmm15\n"
-                                  "vpdpwssd %%zmm14, %%zmm15, %%zmm\\i\nvpdpwssd %%zmm12, %%zmm13, %%zmm\\i"));
+  AMX_REPEAT(
+      rounds,
+      AMX_EACH_SUM("vpaddw %%zmm12, %%zmm13, %%zmm14\nvpaddw %%zmm12, %%zmm13, %%zmm15\n"
+                   "vpdpwssd %%zmm14, %%zmm15, %%zmm\\i\nvpdpwssd %%zmm12, %%zmm13, %%zmm\\i"));
   return operations;
 }
 

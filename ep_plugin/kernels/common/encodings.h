@@ -112,7 +112,8 @@ struct Int16Encoding : EncodingOf<int16_t, 32> {
     // A row that is not finite gives NaN through its scale; its integers must still be in range.
     const bool finite = std::isfinite(norm);
     if (!finite) std::fill_n(row, depth, 0.0F);
-    const float factor = finite ? std::min(kInt16Limit / extent.peak, kActivationNormLimit / norm) : 0;
+    const float factor =
+        finite ? std::min(kInt16Limit / extent.peak, kActivationNormLimit / norm) : 0;
     write(row, depth, out, stride,
           [&](const float* from) { return round_to_int16(from, splat(factor)); });
     return {finite ? unit / factor : std::numeric_limits<float>::quiet_NaN()};
