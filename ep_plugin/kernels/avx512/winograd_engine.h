@@ -1,5 +1,5 @@
-// int16 products that keep the adders busy too. Zen 4 multiplies on two of its four vector pipes,
-// and adds on all. Winograd's inner product trades one multiply for two adds:
+// int16 products that keep the adders busy too. Zen 4 and 5 multiply on two of their four vector
+// pipes, and add on all. Winograd's inner product trades one multiply for two adds:
 //
 //   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
 //
@@ -53,28 +53,33 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
   }
 
  private:
+  using Two = std::array<Ints, 2>;  // a panel's two vectors
+
   // The asm is volatile, so that adds and multiplies reach the scheduler evenly mixed.
-  static HWY_INLINE void add_pair(Ints& sum, Ints a0, Ints a1, Ints b0, Ints b1) {
+  static HWY_INLINE void add_pair(Two& sums, Ints a0, Ints a1, Two b0, Two b1) {
     __m512i left;
     __m512i right;
     asm volatile(
-        "vpaddw %[b1], %[a0], %[left]\n\t"
-        "vpaddw %[b0], %[a1], %[right]\n\t"
-        "vpdpwssd %[left], %[right], %[sum]"
-        : [sum] "+v"(sum.raw), [left] "=&v"(left), [right] "=v"(right)
-        : [a0] "v"(a0.raw), [a1] "v"(a1.raw), [b0] "v"(b0.raw), [b1] "v"(b1.raw));
+        "vpaddw %[b10], %[a0], %[left]\n\t"
+        "vpaddw %[b00], %[a1], %[right]\n\t"
+        "vpdpwssd %[left], %[right], %[sum0]\n\t"
+        "vpaddw %[b11], %[a0], %[left]\n\t"
+        "vpaddw %[b01], %[a1], %[right]\n\t"
+        "vpdpwssd %[left], %[right], %[sum1]"
+        :
+        [sum0] "+v"(sums[0].raw), [sum1] "+v"(sums[1].raw), [left] "=&v"(left), [right] "=&v"(right)
+        : [a0] "v"(a0.raw), [a1] "v"(a1.raw), [b00] "v"(b0[0].raw), [b01] "v"(b0[1].raw),
+          [b10] "v"(b1[0].raw), [b11] "v"(b1[1].raw));
   }
 
-  // The multiply broadcasts the word itself: this loop is nearly bound by its instruction count.
-  static HWY_INLINE void add_single(Ints& sum, const std::byte* a, Ints b) {
-    using Word = std::byte[sizeof(int32_t)];
-    asm volatile("vpdpwssd %[a]%{1to16%}, %[b], %[sum]"
-                 : [sum] "+v"(sum.raw)
-                 : [a] "m"(*reinterpret_cast<const Word*>(a)), [b] "v"(b.raw));
+  static HWY_INLINE void add_product(Ints& sum, Ints a, Ints b) {
+    asm volatile("vpdpwssd %1, %2, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   }
 
-  static HWY_INLINE void add_term(Ints& term, Ints b0, Ints b1) {
-    asm("vpdpwssd %1, %2, %0" : "+v"(term.raw) : "v"(b0.raw), "v"(b1.raw));
+  // Without this after the loop, GCC 12 carries a second copy of each sum through it, and spills.
+  static HWY_INLINE Ints settled(Ints sum) {
+    asm("" : "+v"(sum.raw));
+    return sum;
   }
 
   template <size_t kCount, bool kFirstUse>
@@ -82,12 +87,13 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
                                        Lookahead& shared_lookahead) {
     const Block<Sum> block = shared_block;  // These two stay in registers.
     Lookahead lookahead = shared_lookahead;
-    Ints sums[kCount][2] = {};
+    Two sums[kCount] = {};
     Ints terms[2] = {};
 
     for (size_t step = 0; step < block.steps; ++step) {
       const auto a = [&](size_t row, size_t word) {
-        return block.strip + step * kStripStepBytes + row * kTileRowBytes + word * sizeof(int32_t);
+        return broadcast_word(block.strip + step * kStripStepBytes + row * kTileRowBytes +
+                              word * sizeof(int32_t));
       };
       const auto b = [&](size_t word) {
         return std::array{weights_at<convert, kFirstUse>(block, step, word, 0),
@@ -98,23 +104,20 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
       for (size_t turn = 0; turn < kTileRows - 2 * kPairs; ++turn) {
         const bool paired = turn < kPairs;
         const size_t single = kPairs + turn / 2 + turn % 2 * kPartner;
-        const auto b0 = paired ? b(turn) : std::array<Ints, 2>();
-        const auto b1 = paired ? b(turn + kPartner) : std::array<Ints, 2>();
+        const auto b0 = paired ? b(turn) : Two();
+        const auto b1 = paired ? b(turn + kPartner) : Two();
         const auto b2 = b(single);
         if (kFirstUse && paired) {
-          add_term(terms[0], b0[0], b1[0]);
-          add_term(terms[1], b0[1], b1[1]);
+          add_product(terms[0], b0[0], b1[0]);
+          add_product(terms[1], b0[1], b1[1]);
         }
 #pragma GCC unroll 8
         for (size_t row = 0; row < kCount; ++row) {
-          if (paired) {
-            const Ints a0 = broadcast_word(a(row, turn));
-            const Ints a1 = broadcast_word(a(row, turn + kPartner));
-            add_pair(sums[row][0], a0, a1, b0[0], b1[0]);
-            add_pair(sums[row][1], a0, a1, b0[1], b1[1]);
-          }
-          add_single(sums[row][0], a(row, single), b2[0]);
-          add_single(sums[row][1], a(row, single), b2[1]);
+          if (paired) add_pair(sums[row], a(row, turn), a(row, turn + kPartner), b0, b1);
+          // One broadcast for both: with one in each multiply, Zen 5 is bound by its loads.
+          const Ints a2 = a(row, single);
+          add_product(sums[row][0], a2, b2[0]);
+          add_product(sums[row][1], a2, b2[1]);
         }
       }
       lookahead();
@@ -123,10 +126,12 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
 #pragma GCC unroll 2
     for (size_t i = 0; i < 2; ++i) {
       std::byte* kept = block.staged + block.steps * kStepBytes + i * kVectorBytes;
-      if constexpr (kFirstUse) store_bytes(terms[i], kept);
+      if constexpr (kFirstUse) store_bytes(settled(terms[i]), kept);
       const Ints term = load_as(kI32, kept);
 #pragma GCC unroll 8
-      for (size_t row = 0; row < kCount; ++row) block.put(row, i * kLanes, sums[row][i] - term);
+      for (size_t row = 0; row < kCount; ++row) {
+        block.put(row, i * kLanes, settled(sums[row][i]) - term);
+      }
     }
     shared_lookahead = lookahead;
   }

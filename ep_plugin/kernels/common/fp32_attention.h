@@ -11,8 +11,8 @@
 namespace amx::AMX_BACKEND {
 
 class Fp32Attention {
-  // 4 x 3 sums, 3 operands and a broadcast fill AVX2's 16 registers.
-  static constexpr size_t kRows = 4;
+  // 4 x 3 sums, 3 operands and a broadcast fill AVX2's 16 registers. AVX-512 has 32.
+  static constexpr size_t kRows = kLanes == 16 ? 8 : 4;
   static constexpr size_t kVectors = 3;
 
  public:
