@@ -10,7 +10,7 @@ namespace amx::AMX_BACKEND {
 template <class Encoding, class Sum>
 struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
   using Session = TileSession;
-  static constexpr size_t kPasses = 1;
+  static constexpr size_t kPauses = 1;
   static constexpr bool kStaged = false;  // Tiles load straight from the mapped file.
   static constexpr bool kRunsBesideVectors = true;
 

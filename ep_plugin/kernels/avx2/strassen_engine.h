@@ -21,7 +21,7 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 12> {
   };
 
   static constexpr size_t kPlanes = 7;
-  static constexpr size_t kPasses = kPlanes;
+  static constexpr size_t kPauses = kPlanes;
   static constexpr size_t kStripStepBytes = Half::kRows * kVectorBytes;
   static constexpr size_t kPanelStepBytes = Half::kWords * kTileRowBytes;
 

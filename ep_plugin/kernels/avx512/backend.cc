@@ -33,7 +33,7 @@ struct Vpdpbusd {
 constexpr uint8_t kWeightBias = 128;
 
 HWY_INLINE auto int8_as_uint8(const std::byte* stored, size_t step, size_t word, size_t column) {
-  return load_as(kU8, stored + offset_in_panel(step, word, column)) + hn::Set(kU8, kWeightBias);
+  return load_stored(kU8, stored, step, word, column) + hn::Set(kU8, kWeightBias);
 }
 
 constexpr BackendOf<

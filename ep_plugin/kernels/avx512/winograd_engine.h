@@ -41,7 +41,7 @@ struct WinogradEncoding : Int16Encoding {
 // `convert` is that of IntegerEngine. 8 x 2 sums and three words' weights leave enough registers.
 template <auto convert>
 struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
-  static constexpr size_t kPasses = 1;
+  static constexpr size_t kPauses = 2;  // Longer bursts of prefetches cost 10% at 32 rows.
   // A staged piece ends with its columns' terms, and may be as short as one step.
   static constexpr size_t kPanelStepBytes = kStepBytes + 2 * kVectorBytes;
 
@@ -53,6 +53,9 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
   }
 
  private:
+  // A turn takes one of a step's single words, and a pair while there are any.
+  static constexpr size_t kTurns = kTileRows - 2 * kPairs;
+
   using Two = std::array<Ints, 2>;  // a panel's two vectors
 
   // The asm is volatile, so that adds and multiplies reach the scheduler evenly mixed.
@@ -78,7 +81,7 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
 
   // Without this after the loop, GCC 12 carries a second copy of each sum through it, and spills.
   static HWY_INLINE Ints settled(Ints sum) {
-    asm("" : "+v"(sum.raw));
+    asm volatile("" : "+v"(sum.raw));
     return sum;
   }
 
@@ -99,9 +102,8 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
         return std::array{weights_at<convert, kFirstUse>(block, step, word, 0),
                           weights_at<convert, kFirstUse>(block, step, word, kLanes)};
       };
-      // A turn takes one of the single words, and a pair while there are any.
 #pragma GCC unroll 8
-      for (size_t turn = 0; turn < kTileRows - 2 * kPairs; ++turn) {
+      for (size_t turn = 0; turn < kTurns; ++turn) {
         const bool paired = turn < kPairs;
         const size_t single = kPairs + turn / 2 + turn % 2 * kPartner;
         const auto b0 = paired ? b(turn) : Two();
@@ -119,8 +121,8 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
           add_product(sums[row][0], a2, b2[0]);
           add_product(sums[row][1], a2, b2[1]);
         }
+        if ((turn + 1) % (kTurns / kPauses) == 0) lookahead();
       }
-      lookahead();
     }
 
 #pragma GCC unroll 2

@@ -1,7 +1,8 @@
 // What an instruction set supplies to the matrix product (gemm.h). An engine is an EngineOf with
 //
-//   multiply(block, sideline)   multiplies a strip by a panel; it makes kPasses over the steps, and
-//                               calls sideline() after each step
+//   multiply(block, sideline)   multiplies a strip by a panel, converting the weights on their
+//   first
+//                               use, and pauses kPauses times for each step to call sideline()
 //   arrange(strip, rows, steps, out)   if kPlanes > 1: makes the planes of an encoded strip
 #pragma once
 
@@ -53,19 +54,23 @@ class Lookahead {
  public:
   Lookahead() = default;
   Lookahead(const std::byte* begin, const std::byte* end, size_t calls)
-      : next_(begin),
-        end_(end),
-        stride_(ceil_div((end - begin) / kCacheLine, calls) * kCacheLine) {}
+      : next_(begin), end_(end), lines_(ceil_div((end - begin) / kCacheLine, calls)) {}
 
+  // It runs in the inner loops, where every instruction counts: so it may overshoot the end.
   HWY_INLINE void operator()() {
-    const std::byte* stop = next_ + HWY_MIN(stride_, static_cast<size_t>(end_ - next_));
-    for (; next_ < stop; next_ += kCacheLine) prefetch(next_);
+    if (next_ >= end_) return;
+    size_t lines = lines_;
+    do {
+      prefetch(next_);
+      next_ += kCacheLine;
+      asm("" : "+r"(next_));  // or GCC works out its final value apart
+    } while (--lines > 0);
   }
 
  private:
   const std::byte* next_ = nullptr;
   const std::byte* end_ = nullptr;
-  size_t stride_ = 0;
+  size_t lines_ = 0;
 };
 
 }  // namespace amx::AMX_BACKEND

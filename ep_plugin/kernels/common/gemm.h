@@ -189,7 +189,7 @@ class GemmWorker {
 
   // How often the engine calls its sideline, for one strip and one panel.
   static size_t calls(Range inputs) {
-    return Engine::kPasses * (inputs.size() / Encoding::kStepInputs);
+    return Engine::kPauses * (inputs.size() / Encoding::kStepInputs);
   }
 
   AMX_KERNEL void multiply(Range rows, Range inputs, Piece piece, Sum* sums) {

@@ -21,6 +21,16 @@ HWY_INLINE Ints broadcast_word(const std::byte* from) {
   return hn::Set(kI32, word);
 }
 
+// One vector of stored weights. The kernels do not read a step's lines in the order that the
+// hardware would foresee, so each line draws the next step's into L1.
+template <class Tag>
+HWY_INLINE auto load_stored(Tag tag, const std::byte* stored, size_t step, size_t word,
+                            size_t column) {
+  const std::byte* from = stored + offset_in_panel(step, word, column);
+  if (column % kTileColumns == 0) __builtin_prefetch(from + kStepBytes);
+  return load_as(tag, from);
+}
+
 // One vector of what the instruction multiplies. The first strip converts it, with
 // convert(stored, step, word, column), and keeps it for the others: its trip from memory then
 // overlaps that strip's multiplies.
@@ -59,7 +69,7 @@ inline void add_products(const std::byte* strip, const Weights& weights, size_t 
 
 template <class Encoding, size_t kStripRows, class Instruction, auto convert>
 struct IntegerEngine : EngineOf<Encoding, int32_t, kStripRows> {
-  static constexpr size_t kPasses = kPanelColumns / (2 * kLanes);
+  static constexpr size_t kPauses = kPanelColumns / (2 * kLanes);
 
   static void multiply(const Block<int32_t>& block, Lookahead& lookahead) {
     with_constant<kStripRows>(block.rows, [&](auto rows) {
@@ -91,7 +101,7 @@ struct IntegerEngine : EngineOf<Encoding, int32_t, kStripRows> {
 // Packing has scaled bf16 weights for int16 already, so rounding is all that is left. Widening and
 // narrowing both work within 128-bit blocks, so the order is restored.
 HWY_INLINE auto bf16_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
-  const auto weights = load_as(kU16, stored + offset_in_panel(step, word, column));
+  const auto weights = load_stored(kU16, stored, step, word, column);
   const auto low = hn::BitCast(kF32, hn::InterleaveLower(kU16, hn::Zero(kU16), weights));
   const auto high = hn::BitCast(kF32, hn::InterleaveUpper(kU16, hn::Zero(kU16), weights));
   return hn::ReorderDemote2To(kI16, hn::NearestIntInRange(kI32, low),

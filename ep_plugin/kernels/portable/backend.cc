@@ -21,7 +21,7 @@ struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
   // As many sums as leave room for the operands, in 32 registers or in 16.
   static constexpr size_t kVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 
-  static constexpr size_t kPasses = kPanelColumns / (kVectors * kLanes);
+  static constexpr size_t kPauses = kPanelColumns / (kVectors * kLanes);
 
   static AMX_KERNEL void stage(const std::byte* stored, size_t steps, std::byte* out) {
     constexpr size_t kPerWord = kFormat == WeightFormat::kBf16 ? 2 : 4;
