@@ -22,30 +22,50 @@ inline constexpr auto kRotationSigns = [] {
   return signs;
 }();
 
+// The transform's levels within one vector.
+inline Floats mix_lanes(Floats x) {
+  const Ints lane = hn::Iota(kI32, 0);
+  unrolled<std::countr_zero(kLanes)>([&](auto level) {
+    const Ints bit = hn::Set(kI32, 1 << level);
+    const Floats sign =
+        hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(lane, bit)), splat(-1), splat(1));
+    x = hn::MulAdd(x, sign, hn::TableLookupLanes(x, hn::IndicesFromVec(kF32, lane ^ bit)));
+  });
+  return x;
+}
+
+// kLevels levels, from `span` up, in one pass. source(k) is the vector to use for row[k].
+template <size_t kLevels, class Source>
+inline void mix_vectors(float* row, size_t size, size_t span, const Source& source) {
+  constexpr size_t kCount = size_t{1} << kLevels;
+  for (size_t group = 0; group < size; group += kCount * span) {
+    for (size_t k = group; k < group + span; k += kLanes) {
+      Floats x[kCount];
+      unrolled<kCount>([&](auto i) { x[i] = source(k + i * span); });
+      unrolled<kLevels * kCount>([&](auto n) {
+        constexpr size_t kLow = n % kCount;
+        constexpr size_t kHigh = kLow | size_t{1} << n / kCount;
+        if constexpr (kLow != kHigh) {
+          const Floats difference = x[kLow] - x[kHigh];
+          x[kLow] += x[kHigh];
+          x[kHigh] = difference;
+        }
+      });
+      unrolled<kCount>([&](auto i) { store(x[i], row + k + i * span); });
+    }
+  }
+}
+
 // Signs, then the Walsh-Hadamard transform. `size` is a power of two, 64 or more.
 inline AMX_KERNEL void hadamard(float* row, size_t size) {
   const Floats unit = splat(1 / std::sqrt(static_cast<float>(size)));
-  const Ints lane = hn::Iota(kI32, 0);
-  for (size_t k = 0; k < size; k += kLanes) {
-    Floats x = load(row + k) * load(&kRotationSigns[k % kRotationSigns.size()]) * unit;
-    unrolled<std::countr_zero(kLanes)>([&](auto level) {
-      const Ints bit = hn::Set(kI32, 1 << level);
-      const Floats sign =
-          hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(lane, bit)), splat(-1), splat(1));
-      x = hn::MulAdd(x, sign, hn::TableLookupLanes(x, hn::IndicesFromVec(kF32, lane ^ bit)));
-    });
-    store(x, row + k);
-  }
-  for (size_t span = kLanes; span < size; span *= 2) {
-    for (float* pair = row; pair < row + size; pair += 2 * span) {
-      for (float* low = pair; low < pair + span; low += kLanes) {
-        const Floats a = load(low);
-        const Floats b = load(low + span);
-        store(a + b, low);
-        store(a - b, low + span);
-      }
-    }
-  }
+  mix_vectors<2>(row, size, kLanes, [&](size_t k) {
+    return mix_lanes(load(row + k) * load(&kRotationSigns[k % kRotationSigns.size()]) * unit);
+  });
+  const auto as_it_is = [=](size_t k) { return load(row + k); };
+  size_t span = 4 * kLanes;
+  for (; 4 * span <= size; span *= 4) mix_vectors<2>(row, size, span, as_it_is);
+  if (span < size) mix_vectors<1>(row, size, span, as_it_is);
 }
 
 // `size` is a multiple of 64. Unless it is a power of two, two transforms overlap to cover it.
