@@ -42,7 +42,7 @@ def sample(work: Callable[[], object], seconds: int) -> Counter[str]:
     """Repeat `work` under perf, and count the samples in each part."""
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "perf.data")
-        record = ["perf", "record", "--quiet", "--no-buildid-cache", "-F", "2000", "-o", str(data)]
+        record = ["perf", "record", "--quiet", "--no-buildid-cache", "-F", "500", "-o", str(data)]
         with subprocess.Popen([*record, "-p", str(os.getpid()), "sleep", str(seconds)]) as perf:
             while perf.poll() is None:
                 work()

@@ -14,7 +14,8 @@ Blocking default_blocking(const KernelShape& kernel, const WeightShape& weights,
   // Few rows are bound by the weights' trip from memory: take them in small, even pieces, so that
   // the next piece arrives while this one is in use.
   const size_t piece = kernel.stages_weights ? caches.l1 / 2 / kernel.panel_bytes : depth;
-  if (rows <= 48) return {kSlabRows, 2 * kPanelColumns, piece, LoopOrder::kWeightsStay};
+  const size_t few_rows = kernel.stages_weights ? 96 : 48;
+  if (rows <= few_rows) return {kSlabRows, 4 * kPanelColumns, piece, LoopOrder::kWeightsStay};
 
   // The tile unit outruns L3, so its rows must stay in L2, which two threads may share. Elsewhere a
   // second block of rows means converting the weights again; many rows repay that, as each of two

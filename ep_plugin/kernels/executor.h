@@ -81,7 +81,9 @@ class TaskQueue {
   // Calls work(first run) on each thread that finds a run; it goes on to take() the others.
   template <class Work>
   void serve(const Executor& executor, const Work& work) {
-    executor.for_each(count_, [&](size_t) {
+    // The pool's size is unknown. Each call beyond it finds nothing, and costs a contended line.
+    static const size_t most_threads = std::max(4U, std::thread::hardware_concurrency());
+    executor.for_each(std::min(count_, most_threads), [&](size_t) {
       if (const std::optional<Range> first = take()) work(*first);
     });
   }
