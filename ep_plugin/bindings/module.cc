@@ -5,6 +5,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include <chrono>
+#include <numeric>
 #include <tuple>
 
 #include "kernels/error.h"
@@ -22,6 +23,16 @@ using FloatArray = py::array_t<float, py::array::c_style | py::array::forcecast>
 using ByteArray = py::array_t<uint8_t, py::array::c_style>;
 // rows, columns, depth, and whether the weights stay
 using BlockingTuple = std::tuple<size_t, size_t, size_t, bool>;
+
+// On a cache line, as a session's tensors are. In numpy's own arrays each vector straddles two.
+template <class Array>
+Array aligned_array(const std::vector<size_t>& shape) {
+  const size_t count = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+  Array room(static_cast<py::ssize_t>(count + kCacheLine));
+  const auto address = reinterpret_cast<uintptr_t>(room.data());
+  const size_t skipped = (round_up(address, kCacheLine) - address) / room.itemsize();
+  return Array(shape, room.data() + skipped, room);
+}
 
 Matrix<const float> as_matrix(const FloatArray& array) {
   require(array.ndim() == 2, "expected a matrix, not ", array.ndim(), " dimensions");
@@ -48,7 +59,7 @@ size_t packed_size(size_t outputs, size_t inputs, std::string_view format, bool 
 ByteArray pack(const FloatArray& array, std::string_view format, bool gated) {
   const Matrix<const float> weights = as_matrix(array);
   const size_t size = packed_size(weights.rows, weights.columns, format, gated);
-  ByteArray packed(static_cast<py::ssize_t>(size));
+  auto packed = aligned_array<ByteArray>({size});
   const std::span bytes = std::as_writable_bytes(std::span(packed.mutable_data(), size));
   const WeightShape shape{gated ? weights.rows / 2 : weights.rows, weights.columns,
                           parse_weight_format(format), gated};
@@ -92,12 +103,15 @@ std::pair<std::vector<double>, FloatArray> time_products(const FloatArray& array
                                                          const std::vector<ByteArray>& matrices,
                                                          size_t threads,
                                                          std::optional<BlockingTuple> blocking) {
-  const Matrix<const float> x = as_matrix(array);
+  Matrix<const float> x = as_matrix(array);
+  auto input = aligned_array<FloatArray>({x.rows, x.columns});
+  std::copy_n(x.data, array.size(), input.mutable_data());
+  x.data = input.data();
   require(!matrices.empty(), "there are no weights");
   const PackedWeights first = as_weights(matrices.front());
   Tuning tuning;
   if (blocking) tuning[ProductKey::of(first, x.rows)] = as_blocking(*blocking);
-  FloatArray product({x.rows, first.columns()});
+  auto product = aligned_array<FloatArray>({x.rows, first.columns()});
   const Matrix<float> out{product.mutable_data(), x.rows, first.columns()};
   std::fill(out[0], out[out.rows], 0.0F);  // Its pages are then not touched on the clock.
 
