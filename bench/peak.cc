@@ -58,6 +58,15 @@ int64_t avx512_int8(int64_t rounds) {
   return operations;
 }
 
+int64_t avx512bw_bf16(int64_t rounds) {
+  const int64_t operations = rounds * 4 * kSums * 2 * 32;
+  AMX_REPEAT(rounds, AMX_EACH_SUM(
+                         "vpmaddwd %%zmm12, %%zmm13, %%zmm14\nvpaddd %%zmm14, %%zmm\\i, %%zmm\\i"));
+  return operations;
+}
+
+int64_t avx512bw_int8(int64_t rounds) { return avx512bw_bf16(rounds); }
+
 int64_t avx2_bf16(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 2 * 16;
   AMX_REPEAT(rounds, AMX_EACH_SUM(

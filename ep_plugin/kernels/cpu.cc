@@ -67,9 +67,14 @@ std::string avx2_obstacle() {
   return missing({AMX_FEATURE("avx2"), AMX_FEATURE("fma"), AMX_FEATURE("bmi2")});
 }
 
-std::string avx512_obstacle() {
+std::string avx512bw_obstacle() {
   return missing({AMX_FEATURE("avx512f"), AMX_FEATURE("avx512bw"), AMX_FEATURE("avx512dq"),
-                  AMX_FEATURE("avx512vl"), AMX_FEATURE("avx512vnni")});
+                  AMX_FEATURE("avx512vl")});
+}
+
+std::string avx512_obstacle() {
+  const std::string vectors = avx512bw_obstacle();
+  return vectors.empty() ? missing({AMX_FEATURE("avx512vnni")}) : vectors;
 }
 
 std::string amx_obstacle() {
@@ -98,6 +103,7 @@ std::string request_tiles() {
 Pipes vector_pipes() { return Pipes::kShared; }
 std::string cpu_name() { return "unnamed CPU"; }
 std::string avx2_obstacle() { return "this is not an x86-64 CPU"; }
+std::string avx512bw_obstacle() { return avx2_obstacle(); }
 std::string avx512_obstacle() { return avx2_obstacle(); }
 std::string amx_obstacle() { return avx2_obstacle(); }
 std::string request_tiles() { return avx2_obstacle(); }

@@ -21,6 +21,7 @@ std::string cpu_name();
 
 // Each returns why the instruction set cannot be used, or nothing if it can.
 std::string avx2_obstacle();
+std::string avx512bw_obstacle();
 std::string avx512_obstacle();
 std::string amx_obstacle();
 

@@ -26,6 +26,7 @@ namespace amx {
 AMX_X86_BACKEND(tiles_avx512)
 AMX_X86_BACKEND(tiles_avx2)
 AMX_X86_BACKEND(avx512)
+AMX_X86_BACKEND(avx512bw)
 AMX_X86_BACKEND(avx2)
 AMX_DECLARE_BACKEND(portable)
 
@@ -50,13 +51,15 @@ Isa offer_amx() {
 
 std::vector<Isa> list_isas() {
   return {offer_amx(), offer("avx512", avx512::backend, avx512_obstacle()),
+          offer("avx512bw", avx512bw::backend, avx512bw_obstacle()),
           offer("avx2", avx2::backend, avx2_obstacle()), offer("portable", portable::backend, "")};
 }
 
 Isa find_isa(std::string_view name) {
   const std::vector<Isa> isas = list_isas();
   const auto isa = std::ranges::find(isas, name, &Isa::name);
-  require(isa != isas.end(), "ORT_AMX_ISA must be amx, avx512, avx2 or portable, not '", name, "'");
+  require(isa != isas.end(), "ORT_AMX_ISA must be amx, avx512, avx512bw, avx2 or portable, not '",
+          name, "'");
   require(isa->backend != nullptr, "ORT_AMX_ISA asks for ", name, ", but ", isa->obstacle);
   return *isa;
 }

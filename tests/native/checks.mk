@@ -31,7 +31,7 @@ check-old-cpu: build/check-static/$(CHECK)
 
 check-avx512: SEEDS = 12
 check-avx512: build/check-static/$(CHECK)
-	tests/native/run_in_bochs.sh "$(LINUX_IMAGE)" $< $(SEEDS) avx512 amx
+	tests/native/run_in_bochs.sh "$(LINUX_IMAGE)" $< $(SEEDS) avx512 avx512bw amx
 
 build/onnxruntime-$(OLDEST_RUNTIME):
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ onnxruntime==$(OLDEST_RUNTIME)

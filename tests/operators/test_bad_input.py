@@ -221,5 +221,6 @@ def test_a_bad_attribute(op_type, changes, cause):
 def test_an_unknown_back_end(monkeypatch):
     inputs, _ = valid("Linear")
     monkeypatch.setenv("ORT_AMX_ISA", "sse9")
-    with pytest.raises(REFUSALS, match="ORT_AMX_ISA must be amx, avx512, avx2 or portable"):
+    message = "ORT_AMX_ISA must be amx, avx512, avx512bw, avx2 or portable"
+    with pytest.raises(REFUSALS, match=message):
         run_node("Linear", inputs)

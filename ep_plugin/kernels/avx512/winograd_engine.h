@@ -79,12 +79,6 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
     asm volatile("vpdpwssd %1, %2, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   }
 
-  // Without this after the loop, GCC 12 carries a second copy of each sum through it, and spills.
-  static HWY_INLINE Ints settled(Ints sum) {
-    asm volatile("" : "+v"(sum.raw));
-    return sum;
-  }
-
   template <size_t kCount, bool kFirstUse>
   static AMX_KERNEL void multiply_rows(const Block<Sum>& shared_block,
                                        Lookahead& shared_lookahead) {

@@ -15,10 +15,11 @@ constexpr size_t offset_in_panel(size_t step, size_t word, size_t column) {
   return step * kStepBytes + word * kTileRowBytes + offset_in_step(column);
 }
 
+template <class Word = int32_t>
 HWY_INLINE Ints broadcast_word(const std::byte* from) {
-  int32_t word = 0;
+  Word word = 0;
   std::memcpy(&word, from, sizeof word);
-  return hn::Set(kI32, word);
+  return hn::BitCast(kI32, hn::Set(hn::Repartition<Word, decltype(kI32)>(), word));
 }
 
 // One vector of stored weights. The kernels do not read a step's lines in the order that the
@@ -46,12 +47,19 @@ inline Ints weights_at(const Block<int32_t>& block, size_t step, size_t word, si
   }
 }
 
+// Without this after a loop, GCC 12 carries a second copy of each sum through it, and spills.
+HWY_INLINE Ints settled(Ints sum) {
+  asm volatile("" : "+v"(sum.raw));
+  return sum;
+}
+
 // A step of the strip is [kRows][kWords]; weights(step, word, 0 or 1) are the word's two vectors.
 // Instruction::multiply_add(sum0, sum1, word, weights0, weights1) adds the words' dot products.
-template <size_t kRows, size_t kWords, class Instruction, class Weights, size_t kSums>
+template <size_t kRows, size_t kWords, class Instruction, class Word = int32_t, class Weights,
+          size_t kSums>
 inline void add_products(const std::byte* strip, const Weights& weights, size_t steps,
                          Ints (&sums)[kSums], Lookahead& lookahead) {
-  constexpr size_t kRowBytes = kWords * sizeof(int32_t);
+  constexpr size_t kRowBytes = kWords * sizeof(Word);
   for (size_t step = 0; step < steps; ++step, strip += kRows * kRowBytes) {
 #pragma GCC unroll 16
     for (size_t word = 0; word < kWords; ++word) {
@@ -59,7 +67,7 @@ inline void add_products(const std::byte* strip, const Weights& weights, size_t 
       const Ints second = weights(step, word, 1);
 #pragma GCC unroll 16
       for (size_t row = 0; row < kSums / 2; ++row) {
-        const Ints inputs = broadcast_word(strip + row * kRowBytes + word * sizeof(int32_t));
+        const Ints inputs = broadcast_word<Word>(strip + row * kRowBytes + word * sizeof(Word));
         Instruction::multiply_add(sums[2 * row], sums[2 * row + 1], inputs, first, second);
       }
     }

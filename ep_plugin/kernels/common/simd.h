@@ -53,12 +53,14 @@ HWY_INLINE void prefetch(const float* from, size_t count) {
 // Raw bytes as the lanes of `tag`, and back.
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_as(Tag tag, const std::byte* from) {
-  return hn::BitCast(tag, hn::LoadU(kU8, reinterpret_cast<const uint8_t*>(from)));
+  constexpr hn::Repartition<uint8_t, Tag> kBytes;
+  return hn::BitCast(tag, hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(from)));
 }
 
 template <class Vector>
 HWY_INLINE void store_bytes(Vector value, std::byte* to) {
-  hn::StoreU(hn::BitCast(kU8, value), kU8, reinterpret_cast<uint8_t*>(to));
+  constexpr hn::Repartition<uint8_t, hn::DFromV<Vector>> kBytes;
+  hn::StoreU(hn::BitCast(kBytes, value), kBytes, reinterpret_cast<uint8_t*>(to));
 }
 
 // One vector's place in a row. The last may be partial: it loads zeros and stores nothing past the
