@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kSums = 12;  // independent chains, enough to hide any latency
 
 #define AMX_EACH_SUM(instructions) ".irp i,0,1,2,3,4,5,6,7,8,9,10,11\n" instructions "\n.endr"
+#define AMX_MULTIPLY_THEN_ADD(v) \
+  AMX_EACH_SUM("vpmaddwd " v "12, " v "13, " v "14\nvpaddd " v "14, " v "\\i, " v "\\i")
 // It clobbers the vector registers, so the functions that use it hold nothing in them.
 #define AMX_REPEAT(rounds, body)                                                                \
   asm volatile("vzeroall\n.p2align 6\n1:\n.rept 4\n" body "\n.endr\ndec %0\njnz 1b\nvzeroupper" \
@@ -60,8 +62,7 @@ int64_t avx512_int8(int64_t rounds) {
 
 int64_t avx512bw_bf16(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 2 * 32;
-  AMX_REPEAT(rounds, AMX_EACH_SUM(
-                         "vpmaddwd %%zmm12, %%zmm13, %%zmm14\nvpaddd %%zmm14, %%zmm\\i, %%zmm\\i"));
+  AMX_REPEAT(rounds, AMX_MULTIPLY_THEN_ADD("%%zmm"));
   return operations;
 }
 
@@ -69,8 +70,7 @@ int64_t avx512bw_int8(int64_t rounds) { return avx512bw_bf16(rounds); }
 
 int64_t avx2_bf16(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 2 * 16;
-  AMX_REPEAT(rounds, AMX_EACH_SUM(
-                         "vpmaddwd %%ymm12, %%ymm13, %%ymm14\nvpaddd %%ymm14, %%ymm\\i, %%ymm\\i"));
+  AMX_REPEAT(rounds, AMX_MULTIPLY_THEN_ADD("%%ymm"));
   return operations;
 }
 
