@@ -26,9 +26,15 @@ add_subdirectory(ep_plugin/kernels)
 
 if(SKBUILD)
   add_subdirectory(ep_plugin)
+  include(cmake/notices.cmake)
 endif()
 
 option(AMX_KERNEL_CHECK "Build the stand-alone check of the kernels" OFF)
 if(AMX_KERNEL_CHECK)
   add_subdirectory(tests/native)
+endif()
+
+option(AMX_CACHE_MODEL "Build the program that counts a layer's cache traffic on AMX" OFF)
+if(AMX_CACHE_MODEL)
+  add_subdirectory(tests/emulator/cache_model)
 endif()

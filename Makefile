@@ -2,23 +2,31 @@
 BIN = $(CURDIR)/.venv/bin
 PYTHON = $(BIN)/python
 HEADERS = $(CURDIR)/build/headers
+EDITABLE = build/editable
+CORES := $(shell nproc)
 PIP_INSTALL = $(PYTHON) -m pip install --quiet
 # Without build isolation, a change recompiles only what it touches.
-INSTALL_EDITABLE = $(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build/editable \
-	--config-settings cmake.define.AMX_HEADERS_DIR=$(HEADERS) --editable
+REUSE_BUILD = --no-build-isolation --config-settings build-dir=$(EDITABLE) \
+	--config-settings cmake.define.AMX_KERNEL_CHECK=ON \
+	--config-settings cmake.define.AMX_HEADERS_DIR=$(HEADERS)
+INSTALL_EDITABLE = $(PIP_INSTALL) $(REUSE_BUILD) --editable
 NATIVE_SOURCES = $(shell find CMakeLists.txt cmake ep_plugin -type f)
 CXX_FILES = $(shell find ep_plugin tests bench -name '*.h' -o -name '*.c' -o -name '*.cc')
 
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint format bench check-install
+.PHONY: demo test lint format bench wheel check-install check-git-install
 
 demo: .venv/installed
 	$(PYTHON) examples/demo.py
 
-test: lint check-sanitizers .venv-optimum/installed
-	$(PYTHON) -m pytest -q
+# The checks compile while pip installs the tools.
+test: .venv/installed
+	$(MAKE) --no-print-directory --jobs $(CORES) --output-sync \
+		.venv-optimum/installed check-sanitizers check-threads check-old-cpu lint
+	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
+	$(MAKE) --no-print-directory check-install
 
 lint: .venv/tools
 	ruff check
@@ -29,20 +37,37 @@ lint: .venv/tools
 	cp -rp bench examples cmake/fetch_headers.py build/typed
 	cd build/typed && mypy --config-file ../../pyproject.toml --cache-dir ../mypy .
 	clang-format --dry-run --Werror $(CXX_FILES)
-	find ep_plugin -name '*.cc' | xargs -P $$(nproc) -n 1 clang-tidy --quiet -p build/editable
+	@# The sources that this machine compiles. check-arm takes those for Arm.
+	sed -n 's|.*"file": ".*/\(ep_plugin/.*\)".*|\1|p' $(EDITABLE)/compile_commands.json | sort -u \
+		| xargs -P $(CORES) -n 1 clang-tidy --quiet -p $(EDITABLE)
 
 format: .venv/tools
 	ruff check --fix --quiet
 	ruff format
 	clang-format -i $(CXX_FILES)
 
+# The encoders are timed too if QUESTIONS names a CSV of short texts, in a column named text.
 bench: .venv/tools
-	$(PYTHON) -m bench.compare
+	$(INSTALL_EDITABLE) '.[peers]'
+	$(PYTHON) -m bench.compare $(if $(QUESTIONS),--questions $(QUESTIONS))
 	$(PYTHON) -m bench.gemm
 
-# A wheel and a git URL must each install, without torch, and run outside the checkout.
-check-install: .venv/installed
-	tests/check_install.sh
+# The editable build has compiled all that the wheel holds. auditwheel checks what it links to, and
+# tags it with the oldest glibc that will do.
+wheel: .venv/installed
+	$(PIP_INSTALL) auditwheel patchelf
+	rm -rf build/wheel
+	AMX_REQUIRE_NOTICES=1 $(PYTHON) -m pip wheel --quiet --no-deps $(REUSE_BUILD) \
+		--wheel-dir build/wheel/plain .
+	auditwheel repair --wheel-dir build/wheel build/wheel/plain/*.whl
+	mkdir -p dist && cp build/wheel/*.whl dist
+
+# Each must install without torch, and run outside the checkout. The second compiles everything.
+check-install: wheel
+	tests/check_install.sh $(CURDIR)/build/wheel/*.whl
+
+check-git-install:
+	tests/check_install.sh git+file://$(CURDIR)
 
 .venv/builder:
 	python3 -m venv .venv
@@ -63,4 +88,3 @@ check-install: .venv/installed
 	touch $@
 
 include tests/native/checks.mk
-check-old-runtime: | .venv/tools

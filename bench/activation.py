@@ -1,6 +1,6 @@
 """Compare the polynomial for exp and SiLU with a 65,536-entry bf16 table, in speed and error.
 
-The table is at its best here: nothing else competes for L1, as a product's operands would.
+The table is at its best here: nothing else competes for L1, as a GEMM's operands would.
 """
 
 import ctypes

@@ -1,5 +1,6 @@
 """Us and the peers: each engine's model, and its best settings for one request on two threads."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,17 +13,18 @@ from numpy.typing import NDArray
 from bench import machine
 from bench.models import Models
 from bench.workloads import Batch
-from onnxruntime_ep_amx.runtime import get_library_path
+from onnxruntime_ep_amx.running.runtime import get_library_path
 
-Logits = NDArray[np.float32]
-Run = Callable[[Batch], Logits]
+Output = NDArray[np.float32]
+Run = Callable[[Batch], Output]
 Precision = Literal["fp32", "bf16", "int8"]
 
 OURS = "ours"
 OURS_INT8 = "ours-int8"
-STOCK = "onnxruntime"
-STOCK_INT8 = "onnxruntime-int8"
-REFERENCE = "pytorch-sdpa"
+
+
+def _always(_: Models) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Engine:
     library: str  # The module to import before the load is timed.
     model: Callable[[Models], Path]
     load: Callable[[Path], Run]
-    by_default: bool = True
+    takes: Callable[[Models], bool] = _always
+    by_default: Callable[[Models], bool] = _always
 
 
 def load_onnxruntime(graph: Path, *, ours: bool = False, threads: int = machine.THREADS) -> Run:
@@ -44,36 +47,83 @@ def load_onnxruntime(graph: Path, *, ours: bool = False, threads: int = machine.
     if ours:
         options.register_custom_ops_library(get_library_path())
     session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    return lambda batch: np.asarray(session.run(["logits"], batch)[0])
+    first_output = [session.get_outputs()[0].name]
+    has_types = any(value.name == "token_type_ids" for value in session.get_inputs())
+
+    def run(batch: Batch) -> Output:
+        if has_types:
+            batch = batch | {"token_type_ids": np.zeros_like(batch["input_ids"])}
+        output = np.asarray(session.run(first_output, batch)[0])
+        return _pool(output, batch) if output.ndim == 3 else output
+
+    return run
 
 
-def load_openvino(graph: Path, precision: Precision) -> Run:
-    import openvino  # type: ignore[import-untyped]
+def load_openvino(graph: Path, arithmetic: Precision) -> Run:
+    """`arithmetic` is that of everything but the int8 GEMMs."""
+    import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32" if precision == "fp32" else precision,
+        "INFERENCE_PRECISION_HINT": "f32" if arithmetic == "fp32" else arithmetic,
         "INFERENCE_NUM_THREADS": machine.THREADS,
         # Otherwise it runs one thread where the two CPUs are halves of one core.
         "ENABLE_HYPER_THREADING": True,
     }
     request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
-    return lambda batch: np.asarray(request.infer(batch)["logits"])
+    return lambda batch: np.asarray(request.infer(batch, share_inputs=True)[0])
 
 
 def load_pytorch(checkpoint: Path, precision: Precision, attention: str) -> Run:
     import torch
 
-    from bench.torch_models import Classifier
+    from bench import torch_models
 
     torch.set_num_threads(machine.THREADS)
-    model = Classifier(checkpoint, "bfloat16" if precision == "bf16" else "float32", attention)
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    return partial(torch_models.run, torch_models.load(checkpoint, dtype, attention))
 
-    def run(batch: Batch) -> Logits:
-        with torch.inference_mode():
-            return np.asarray(model(**{name: torch.from_numpy(x) for name, x in batch.items()}))
+
+def load_ctranslate2(folder: Path, precision: Precision) -> Run:
+    """It takes each text at its own length, and deals with the padding itself."""
+    import ctranslate2
+
+    is_encoder = json.loads((folder / "config.json").read_text())["loader"] == "BertLoader"
+    model = (ctranslate2.Encoder if is_encoder else ctranslate2.Generator)(
+        str(folder),
+        compute_type="int8" if precision == "int8" else "float32",
+        intra_threads=machine.THREADS,
+    )
+
+    def run(batch: Batch) -> Output:
+        lengths = batch["attention_mask"].sum(axis=1)
+        rows = [ids[:n].tolist() for ids, n in zip(batch["input_ids"], lengths, strict=True)]
+        if is_encoder:
+            return _pool(np.asarray(model.forward_batch(rows).last_hidden_state), batch)
+        return np.asarray(np.asarray(model.forward_batch(rows))[np.arange(len(rows)), lengths - 1])
 
     return run
+
+
+def _pool(states: Output, batch: Batch) -> Output:
+    """The mean of the tokens at unit length, for a peer that gives each token's state."""
+    sums = (batch["attention_mask"].astype(np.float32)[:, None] @ states)[:, 0]
+    return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))
+
+
+def _is_encoder(models: Models) -> bool:
+    return models.is_encoder
+
+
+def _never(_: Models) -> bool:
+    return False
+
+
+def _suits(precision: Precision) -> Callable[[Models], bool]:
+    """A decoder's engines do not all fit in memory, and bf16 beats fp32 where the CPU has it."""
+    if precision == "bf16":
+        return lambda _: machine.has_bf16()
+    return lambda models: models.is_encoder or not machine.has_bf16()
 
 
 def _ours(title: str, weights: Precision) -> Engine:
@@ -81,44 +131,67 @@ def _ours(title: str, weights: Precision) -> Engine:
     return Engine(title, weights, "onnxruntime", model, partial(load_onnxruntime, ours=True))
 
 
-def _onnxruntime(opset: int, by_default: bool = True) -> Engine:
-    title = f"ONNX Runtime, opset {opset}"
-    model = partial(Models.torch_graph, opset=opset)
-    return Engine(title, "fp32", "onnxruntime", model, load_onnxruntime, by_default)
+def _onnxruntime(
+    variant: str, model: Callable[[Models], Path], **limits: Callable[[Models], bool]
+) -> Engine:
+    precision: Precision = "int8" if "int8" in variant else "fp32"
+    title = f"ONNX Runtime, {variant}"
+    return Engine(title, precision, "onnxruntime", model, load_onnxruntime, **limits)
 
 
-def _openvino(precision: Precision, opset: int, by_default: bool = True) -> Engine:
-    title = f"OpenVINO {precision}, opset {opset}"
-    model = partial(Models.torch_graph, opset=opset)
-    load = partial(load_openvino, precision=precision)
-    return Engine(title, precision, "openvino", model, load, by_default)
+def _openvino(precision: Precision, source: str, model: Callable[[Models], Path]) -> Engine:
+    title = f"OpenVINO {precision}, {source}"
+    load = partial(load_openvino, arithmetic=precision)
+    return Engine(title, precision, "openvino", model, load, by_default=_suits(precision))
 
 
-def _pytorch(precision: Precision, attention: str, by_default: bool = True) -> Engine:
+def _nncf(recipe: str, arithmetic: Precision, model: Callable[[Models], Path]) -> Engine:
+    title = f"OpenVINO, NNCF's {recipe} with {arithmetic}"
+    load = partial(load_openvino, arithmetic=arithmetic)
+    by_default = _suits("bf16") if arithmetic == "bf16" else _always
+    return Engine(title, "int8", "openvino", model, load, by_default=by_default)
+
+
+def _pytorch(precision: Precision, attention: str) -> Engine:
     title = f"PyTorch {precision}, {attention}"
     load = partial(load_pytorch, precision=precision, attention=attention)
-    return Engine(title, precision, "bench.torch_models", Models.checkpoint, load, by_default)
+    by_default = _suits(precision) if attention == "sdpa" else _never
+    library = "bench.torch_models"
+    return Engine(title, precision, library, Models.checkpoint, load, by_default=by_default)
 
 
-# A peer's slower graph runs only on request, to spare time and memory.
+def _ctranslate2(precision: Precision) -> Engine:
+    return Engine(
+        f"CTranslate2 {precision}",
+        precision,
+        "ctranslate2",
+        Models.ctranslate2_folder,
+        partial(load_ctranslate2, precision=precision),
+        takes=lambda models: models.config["model_type"] != "modernbert",
+        by_default=_always if precision == "int8" else _suits(precision),
+    )
+
+
+_OPSET_20, _OPSET_23 = (partial(Models.torch_graph, opset=opset) for opset in (20, 23))
 ENGINES = {
-    OURS: _ours("onnxruntime-ep-amx", "bf16"),
-    STOCK: _onnxruntime(23),
-    "onnxruntime-opset20": _onnxruntime(20, by_default=False),
-    "openvino": _openvino("fp32", 20),
-    "openvino-opset23": _openvino("fp32", 23, by_default=False),
-    "openvino-bf16": _openvino("bf16", 20, machine.has_bf16()),
-    "openvino-bf16-opset23": _openvino("bf16", 23, by_default=False),
-    REFERENCE: _pytorch("fp32", "sdpa"),
+    OURS: _ours("Ours", "bf16"),
+    "onnxruntime": _onnxruntime("opset 23", _OPSET_23),
+    "onnxruntime-opset20": _onnxruntime("opset 20", _OPSET_20, by_default=_is_encoder),
+    "onnxruntime-optimized": _onnxruntime("optimized", Models.optimized_graph, takes=_is_encoder),
+    "openvino": _openvino("fp32", "from ONNX", _OPSET_20),
+    "openvino-converted": _openvino("fp32", "converted", Models.openvino_graph),
+    "openvino-bf16": _openvino("bf16", "from ONNX", _OPSET_20),
+    "openvino-bf16-converted": _openvino("bf16", "converted", Models.openvino_graph),
+    "ctranslate2": _ctranslate2("fp32"),
+    "pytorch-sdpa": _pytorch("fp32", "sdpa"),
     "pytorch-eager": _pytorch("fp32", "eager"),
-    "pytorch-bf16-sdpa": _pytorch("bf16", "sdpa", machine.has_bf16()),
-    "pytorch-bf16-eager": _pytorch("bf16", "eager", machine.has_bf16()),
-    OURS_INT8: _ours("onnxruntime-ep-amx, int8", "int8"),
-    STOCK_INT8: Engine(
-        "ONNX Runtime, dynamic int8",
-        "int8",
-        "onnxruntime",
-        Models.dynamic_int8_graph,
-        load_onnxruntime,
-    ),
+    "pytorch-bf16-sdpa": _pytorch("bf16", "sdpa"),
+    "pytorch-bf16-eager": _pytorch("bf16", "eager"),
+    OURS_INT8: _ours("Ours, int8", "int8"),
+    "onnxruntime-int8": _onnxruntime("dynamic int8", Models.dynamic_int8_graph),
+    "nncf-static": _nncf("static int8", "fp32", Models.nncf_static_graph),
+    "nncf-static-bf16": _nncf("static int8", "bf16", Models.nncf_static_graph),
+    "nncf-weights": _nncf("int8 weights", "fp32", Models.nncf_weights_graph),
+    "nncf-weights-bf16": _nncf("int8 weights", "bf16", Models.nncf_weights_graph),
+    "ctranslate2-int8": _ctranslate2("int8"),
 }

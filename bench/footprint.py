@@ -50,7 +50,7 @@ def start_up(models: Models) -> None:
         ("512 tokens, peak GB", call.peak_bytes / 1e9, 1.3),
     ]
     print_table(
-        f"Export and start-up, {models.shape} shape",
+        f"Export and start-up, {models.name} shape",
         ["Figure", "Measured", "Limit"],
         (
             [name, f"{value:.2f}", f"{limit}, {'met' if value <= limit else 'MISSED'}"]
@@ -83,7 +83,7 @@ def _growth(models: Models, workloads: list[Workload]) -> None:
     calls = [in_new_process(_first_call, models.our_graph(), x, models) for x in workloads]
     slopes = np.diff([x.private_bytes for x in calls]) / np.diff([x.tokens for x in workloads])
     print_table(
-        f"Memory of one call, {models.shape} shape",
+        f"Memory of one call, {models.name} shape",
         ["Call", "Time, s", "Peak, MB", "Of it private, MB", "Private kB per added token"],
         (
             [

@@ -1,4 +1,4 @@
-"""Time each product of Qwen3-0.6B against PyTorch's and against the instruction peak.
+"""Time each GEMM of Qwen3-0.6B against PyTorch's and against the instruction peak.
 
 Our time includes scaling and rounding the activations. Every call meets weights that have left the
 caches, as they have in a model. PyTorch's weights are laid out beforehand too, where it can.
@@ -46,7 +46,7 @@ def ours(matrices: list[Floats], weights: str) -> Contender:
     expected = x @ matrices[-1].T
     error = np.linalg.norm(_native.time_products(x, packed, THREADS)[1] - expected)
     if not error < 0.02 * np.linalg.norm(expected):
-        raise SystemExit("Our product is wrong, so it is not timed.")
+        raise SystemExit("Our GEMM is wrong, so it is not timed.")
     return lambda x: float(np.mean(_native.time_products(x, packed, THREADS)[0]))
 
 
@@ -88,7 +88,7 @@ def pytorch(matrices: list[Floats], rows: int) -> dict[str, Contender]:
 
 def peak_loops(name: str) -> dict[str, Loop]:
     """Those that a back end has for a weight format."""
-    if name.startswith("portable"):
+    if name.startswith(("portable", "neon")):
         return {}
     library = native.load("peak")
     loops = {
@@ -159,7 +159,7 @@ def main() -> None:
                 "Over the best peer": f"{rates['Ours'] / best_peer:.2f}x",
                 **{f"Of the {who.lower()}": f"{rates['Ours'] / rates[who]:.0%}" for who in loops},
             }
-        header = ["Product", *next(iter(table.values()))]
+        header = ["GEMM", *next(iter(table.values()))]
         print_table(
             f"{rows} rows, GOP/s", header, ([name, *row.values()] for name, row in table.items())
         )

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import subprocess
 from pathlib import Path
 
 THREADS = 2
@@ -22,6 +23,19 @@ def cpu_flags() -> set[str]:
 
 def has_bf16() -> bool:
     return bool(cpu_flags() & {"amx_bf16", "avx512_bf16", "bf16"})
+
+
+def is_amd() -> bool:
+    return _fields("/proc/cpuinfo").get("vendor_id") == "AuthenticAMD"
+
+
+def commit() -> str:
+    """The commit that is measured, marked if more than the docs and the results have changed."""
+    git = ["git", "-C", str(Path(__file__).parents[1])]
+    name = subprocess.check_output([*git, "rev-parse", "--short", "HEAD"], text=True).strip()
+    code = [":!bench/results", ":!docs", ":!README.md"]
+    changed = subprocess.check_output([*git, "status", "--porcelain", "--", *code])
+    return f"{name}, changed" if changed else name
 
 
 def pin_to_cores(count: int = THREADS) -> list[int]:

@@ -1,24 +1,31 @@
-"""Make the models that the benchmarks run, each once, under build/bench/.
+"""The models that the benchmarks run, and each engine's file of them, made once in build/bench/.
 
-They are Qwen3 classifiers with seeded random weights, which cost the same time as trained ones.
+The decoders are Qwen3 classifiers with seeded random weights, which cost the same time as trained
+ones. The encoders have their published weights, and give the mean of their tokens at unit length.
 """
 
-import argparse
+import hashlib
+import json
+import pickle
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bench import machine
 from bench.processes import in_new_process
-from onnxruntime_ep_amx.messages import notice
-from onnxruntime_ep_amx.runtime import get_library_path
+from bench.workloads import PAD_ID, Batch, Questions, RandomTokens, Texts, Workload
+from onnxruntime_ep_amx.messages import log
+from onnxruntime_ep_amx.running.runtime import get_library_path
 
 ROOT = Path(__file__).parents[1]
 FULL_SIZE = "qwen3-0.6b"
-PAD_ID = 0
 
 _QWEN3 = {
     "vocab_size": 151_936,
@@ -45,103 +52,136 @@ _TINY = {
     "head_dim": 32,
 }
 SHAPES: dict[str, dict[str, Any]] = {FULL_SIZE: _QWEN3, "tiny": _QWEN3 | _TINY}
+ENCODERS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "bert-base": "google-bert/bert-base-uncased",
+    "modernbert-base": "answerdotai/ModernBERT-base",
+}
+TITLES = {
+    "minilm": "MiniLM",
+    "bert-base": "bert-base",
+    "modernbert-base": "ModernBERT-base",
+    FULL_SIZE: "Qwen3-0.6B",
+}
+CALIBRATION_LENGTHS = (16, 32, 32, 128) * 8
 
 
 @dataclass(frozen=True)
 class Models:
-    """One shape's files. Each method makes its file if need be, and returns the path."""
+    """One model's files. Each method makes its file if need be, and returns the path."""
 
-    shape: str = FULL_SIZE
+    name: str = FULL_SIZE
     cache: Path = ROOT / "build" / "bench"
+    questions: Path | None = None  # A CSV of real texts, for an encoder.
+    task: ClassVar[str | None] = None  # Left to the checkpoint.
 
     @property
     def folder(self) -> Path:
-        return self.cache / self.shape
+        return self.cache / self.name
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.name not in SHAPES
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads((self.checkpoint() / "config.json").read_text()))
 
     @property
     def vocab_size(self) -> int:
-        return int(SHAPES[self.shape]["vocab_size"])
+        return int((self.config if self.is_encoder else SHAPES[self.name])["vocab_size"])
+
+    def texts(self) -> Texts:
+        if self.is_encoder and self.questions:
+            return Questions(self.questions, self.checkpoint() / "tokenizer.json")
+        return RandomTokens(self.vocab_size)
 
     def checkpoint(self) -> Path:
-        return self._cached("checkpoint", _write_checkpoint, self.shape)
+        if self.is_encoder:
+            return self._cached("checkpoint", "torch_models.write_embedder", ENCODERS[self.name])
+        return self._cached("checkpoint", "torch_models.write_checkpoint", SHAPES[self.name])
+
+    def reference(self, batches: Sequence[Batch]) -> list[NDArray[np.float32]]:
+        """What transformers gives in fp32."""
+        digest = hashlib.sha256(pickle.dumps([x["input_ids"].tolist() for x in batches]))
+        name = f"reference-{digest.hexdigest()[:12]}"
+        folder = self._cached(name, "torch_models.write_outputs", self.checkpoint(), batches)
+        return list(np.load(folder / "outputs.npz").values())
+
+    def our_graph(self, weights: str = "bf16") -> Path:
+        """Our export, made again whenever the library or the exporter has changed."""
+        name = f"ours-{weights}"
+        graph = self.folder / name / "model.onnx"
+        sources = [*ROOT.glob("export/**/*.py"), *ROOT.glob("graph_passes/**/*.py")]
+        changed = max(path.stat().st_mtime for path in [Path(get_library_path()), *sources])
+        if graph.exists() and graph.stat().st_mtime < changed:
+            shutil.rmtree(graph.parent)
+        folder = self._cached(name, "models.export", self.checkpoint(), weights, self.task)
+        return folder / "model.onnx"
 
     def torch_graph(self, opset: int) -> Path:
         """The fp32 graph from PyTorch's exporter."""
-        return self._cached(f"opset{opset}", _write_graph, self.checkpoint(), opset) / "model.onnx"
+        folder = self._cached(f"opset{opset}", "torch_models.write_graph", self.checkpoint(), opset)
+        return folder / "model.onnx"
+
+    def optimized_graph(self) -> Path:
+        """An encoder after ONNX Runtime's own transformer optimizer."""
+        folder = self._cached("optimized", "peer_files.optimize_transformer", self.checkpoint())
+        return folder / "model.onnx"
 
     def dynamic_int8_graph(self) -> Path:
-        # Without VNNI, ONNX Runtime's 8-bit products saturate unless the weights have 7 bits.
+        # Without VNNI, ONNX Runtime's 8-bit GEMMs saturate unless the weights have 7 bits.
         flags = machine.cpu_flags()
         seven_bits = "avx2" in flags and not flags & {"avx512_vnni", "avx_vnni"}
-        name = "opset23-int7" if seven_bits else "opset23-int8"
-        return self._cached(name, _quantize, self.torch_graph(23), seven_bits) / "model.onnx"
+        name = "dynamic-int7" if seven_bits else "dynamic-int8"
+        graph = self.optimized_graph() if self.is_encoder else self.torch_graph(23)
+        # The optimizer's Attention holds weights. The quantizer would mistake opset 23's for it.
+        operators = ["MatMul", "Attention"] if self.is_encoder else ["MatMul"]
+        folder = self._cached(name, "peer_files.quantize_dynamic", graph, operators, seven_bits)
+        return folder / "model.onnx"
 
-    def our_graph(self, weights: str = "bf16") -> Path:
-        """Our export, made again after each build, as that may have changed the packing."""
-        name = f"ours-{weights}"
-        graph = self.folder / name / "model.onnx"
-        if graph.exists() and graph.stat().st_mtime < Path(get_library_path()).stat().st_mtime:
-            shutil.rmtree(graph.parent)
-        return self._cached(name, export, self.checkpoint(), weights) / "model.onnx"
+    def openvino_graph(self) -> Path:
+        folder = self._cached("openvino", "peer_files.convert_to_openvino", self.checkpoint())
+        return folder / "model.xml"
 
-    def _cached(self, name: str, write: Callable[..., None], *arguments: object) -> Path:
+    def nncf_weights_graph(self) -> Path:
+        folder = self._cached("nncf-weights", "peer_files.compress_weights", self.openvino_graph())
+        return folder / "model.xml"
+
+    def nncf_static_graph(self) -> Path:
+        """Calibrated on texts like those that it will be timed on."""
+        texts, random = self.texts(), np.random.default_rng(1)
+        samples = [Workload("", (length,)).draw(random, texts) for length in CALIBRATION_LENGTHS]
+        name = f"nncf-static-{texts.name}"
+        folder = self._cached(name, "peer_files.quantize_static", self.openvino_graph(), samples)
+        return folder / "model.xml"
+
+    def ctranslate2_folder(self) -> Path:
+        return self._cached("ctranslate2", "peer_files.convert_to_ctranslate2", self.checkpoint())
+
+    def _cached(self, name: str, writer: str, *arguments: object) -> Path:
+        """`writer` is named and not imported, as its libraries would swell measured processes."""
         target = self.folder / name
         if not target.exists():
-            notice(f"Making {target}")
+            log.info(f"Making {target}")
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
                 staged = Path(scratch, name)
                 staged.mkdir()
-                in_new_process(write, staged, *arguments)
+                in_new_process(_write, writer, staged, *arguments)
                 staged.rename(target)
         return target
 
 
-# These run in child processes, and import there what would swell every process that is measured.
+# These run in child processes.
 
 
-def export(folder: Path, checkpoint: Path, weights: str = "bf16") -> None:
+def _write(writer: str, *arguments: object) -> None:
+    module, function = writer.split(".")
+    getattr(import_module(f"bench.{module}"), function)(*arguments)
+
+
+def export(folder: Path, checkpoint: Path, weights: str = "bf16", task: str | None = None) -> None:
     from onnxruntime_ep_amx.export import export_model
 
-    export_model(checkpoint, folder, weights=weights)
-
-
-def _write_checkpoint(folder: Path, shape: str) -> None:
-    from bench import torch_models
-
-    torch_models.write_checkpoint(folder, SHAPES[shape])
-
-
-def _write_graph(folder: Path, checkpoint: Path, opset: int) -> None:
-    from bench import torch_models
-
-    torch_models.write_graph(folder, checkpoint, opset)
-
-
-def _quantize(folder: Path, graph: Path, seven_bits: bool) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(
-        graph,
-        folder / "model.onnx",
-        op_types_to_quantize=["MatMul", "Gather"],
-        per_channel=True,
-        reduce_range=seven_bits,
-        use_external_data_format=True,
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default=FULL_SIZE)
-    models = Models(parser.parse_args().shape)
-    print(models.checkpoint())
-    for opset in (20, 23):
-        print(models.torch_graph(opset))
-    print(models.dynamic_int8_graph())
-    for weights in ("bf16", "int8"):
-        print(models.our_graph(weights))
-
-
-if __name__ == "__main__":
-    main()
+    export_model(checkpoint, folder, task=task, weights=weights)

@@ -14,8 +14,8 @@ from bench.processes import in_new_process
 from bench.tables import print_table
 from bench.timing import interleave, timed
 from onnxruntime_ep_amx import optimize_model
-from onnxruntime_ep_amx.folder import MODEL_FILE
-from onnxruntime_ep_amx.sessions import open_session
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE
 
 TOKENS = 128
 ROUNDS = 15

@@ -21,7 +21,7 @@ constexpr int64_t kSums = 12;  // independent chains, enough to hide any latency
 template <class Sum>
 int64_t tile_peak(int64_t rounds, int64_t inputs) {
   using amx::Tile;
-  const amx::TileSession session;
+  const amx::TileConfiguration session;
   for (int64_t i = 0; i < rounds; ++i) {
     Tile<0>::add_product<Sum>(Tile<4>(), Tile<6>());
     Tile<1>::add_product<Sum>(Tile<4>(), Tile<7>());
@@ -67,6 +67,18 @@ int64_t avx512bw_bf16(int64_t rounds) {
 }
 
 int64_t avx512bw_int8(int64_t rounds) { return avx512bw_bf16(rounds); }
+
+int64_t avxvnni_bf16(int64_t rounds) {
+  const int64_t operations = rounds * 4 * kSums * 2 * 16;
+  AMX_REPEAT(rounds, AMX_EACH_SUM("%{vex%} vpdpwssd %%ymm12, %%ymm13, %%ymm\\i"));
+  return operations;
+}
+
+int64_t avxvnni_int8(int64_t rounds) {
+  const int64_t operations = rounds * 4 * kSums * 2 * 32;
+  AMX_REPEAT(rounds, AMX_EACH_SUM("%{vex%} vpdpbusd %%ymm12, %%ymm13, %%ymm\\i"));
+  return operations;
+}
 
 int64_t avx2_bf16(int64_t rounds) {
   const int64_t operations = rounds * 4 * kSums * 2 * 16;

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import machine
-from bench.engines import Engine, Logits, Run
+from bench.engines import Engine, Output, Run
 from bench.models import FULL_SIZE, SHAPES, Models
 from bench.processes import in_new_process
 from bench.tables import print_table
@@ -19,7 +19,7 @@ from bench.timing import interleave
 from bench.worker import Worker
 from bench.workloads import WORKLOADS, Batch, Workload
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.messages import notice
+from onnxruntime_ep_amx.messages import log
 
 TOLERANCE = 0.02
 BERT_VOCAB_SIZE = 30_522
@@ -44,7 +44,7 @@ def published_graph(name: str, _: Models) -> Path:
 def exported_graph(name: str, models: Models) -> Path:
     graph = models.cache / "encoders" / f"{Path(name).name}.onnx"
     if not graph.exists():
-        notice(f"Making {graph}")
+        log.info(f"Making {graph}")
         graph.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=graph.parent) as scratch:
             in_new_process(_export, name, Path(scratch, graph.name))
@@ -52,9 +52,15 @@ def exported_graph(name: str, models: Models) -> Path:
     return graph
 
 
+def optimized_graph(name: str, models: Models) -> Path:
+    return Models(name, models.cache).optimized_graph()
+
+
 SUBJECTS = {
     "qwen3": Subject(partial(Models.torch_graph, opset=23), 1.3, is_bert=False),
     "qwen3-opset20": Subject(partial(Models.torch_graph, opset=20), 1.3, is_bert=False),
+    "minilm-optimized": Subject(partial(optimized_graph, "minilm"), 1.0),
+    "bert-base-optimized": Subject(partial(optimized_graph, "bert-base"), 1.0),
     "minilm": Subject(partial(published_graph, "Xenova/all-MiniLM-L6-v2"), 1.1),
     "distilbert": Subject(
         partial(exported_graph, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"), 1.0
@@ -81,7 +87,7 @@ def measure(name: str, models: Models, calls: list[str], rounds: int, seconds: f
             f"{name}: loading, and memory after 128 tokens",
             ["Session", "Load, s", "Peak, MB", "Resident, MB"],
             (
-                [worker.engine.title, f"{worker.load(graph):.2f}", *(f"{x:,.0f}" for x in size)]
+                [worker.title, f"{worker.load(graph):.2f}", *(f"{x:,.0f}" for x in size)]
                 for worker, size in zip(workers, sizes, strict=True)
             ),
         )
@@ -117,7 +123,7 @@ def _error(workers: list[Worker], batch: Batch) -> float:
 def _open(graph: Path, provider: bool) -> Run:
     import onnxruntime as ort
 
-    from onnxruntime_ep_amx.provider import session_options
+    from onnxruntime_ep_amx.running.provider import session_options
 
     options = session_options() if provider else ort.SessionOptions()
     options.intra_op_num_threads = machine.THREADS
@@ -125,7 +131,7 @@ def _open(graph: Path, provider: bool) -> Run:
     session = ort.InferenceSession(graph, options, enable_fallback=False)
     names = [value.name for value in session.get_inputs()]
 
-    def run(batch: Batch) -> Logits:
+    def run(batch: Batch) -> Output:
         inputs = batch | {"token_type_ids": np.zeros_like(batch["input_ids"])}
         return np.asarray(session.run(None, {name: inputs[name] for name in names})[0])
 
@@ -162,11 +168,13 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default=FULL_SIZE, help="of Qwen3")
     parser.add_argument("--rounds", type=int, default=5, help="at least, for each call")
     parser.add_argument("--seconds", type=float, default=3, help="at least, for each call")
+    parser.add_argument("--cache", type=Path, default=Models.cache, help="for the models' files")
     arguments = parser.parse_args()
     cpus = machine.pin_to_cores()
     print(f"{len(cpus)} CPUs of {machine.cpu_name()}, {_native.selected_isa()} back end")
+    models = Models(arguments.shape, arguments.cache)
     for name in arguments.models:
-        measure(name, Models(arguments.shape), arguments.calls, arguments.rounds, arguments.seconds)
+        measure(name, models, arguments.calls, arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":

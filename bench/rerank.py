@@ -16,15 +16,15 @@ import onnxruntime_ep_amx as amx
 from bench import machine
 from bench.tables import print_table
 from bench.timing import interleave, timed
-from onnxruntime_ep_amx.batching import pad
-from onnxruntime_ep_amx.folder import MODEL_FILE, TOKENIZER_FILE
-from onnxruntime_ep_amx.prompts import (
+from onnxruntime_ep_amx.running.batching import pad
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE, TOKENIZER_FILE, read_manifest
+from onnxruntime_ep_amx.text.encoding import Encoder
+from onnxruntime_ep_amx.text.templates import (
     QWEN3_RERANKER_LABELS,
     QWEN3_RERANKER_TEMPLATE,
-    Prompt,
-    load_tokenizer,
 )
-from onnxruntime_ep_amx.sessions import open_session
+from onnxruntime_ep_amx.text.tokenizing import load_tokenizer
 
 DOCUMENTS = 20
 TARGET = 1.1
@@ -42,7 +42,7 @@ class Requests:
 
     def __init__(self, folder: Path, query_words: int, document_words: int) -> None:
         file = folder / TOKENIZER_FILE
-        self._prompt = Prompt(file, QWEN3_RERANKER_TEMPLATE, task="rerank", max_tokens=512)
+        self._encoder = Encoder(file, read_manifest(folder))
         vocabulary = load_tokenizer(file).get_vocab()
         self._ids = {
             token[1:]: id
@@ -55,7 +55,7 @@ class Requests:
     def __call__(self) -> Request:
         words = list(self._ids)
         query, *documents = (" ".join(self._random.sample(words, n)) for n in self._lengths)
-        rows = [self._prompt.encode([query, document]).ids for document in documents]
+        rows = [row.ids for row in self._encoder.encode([query, text] for text in documents)]
         distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
         ids = [self._ids[word] for word in self._random.sample(words, distinct)]
         unrelated = [ids[start::DOCUMENTS] for start in range(DOCUMENTS)]

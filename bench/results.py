@@ -1,54 +1,104 @@
-"""What a comparison found, in the form of its JSON file."""
+"""What a comparison found on one model, as its JSON file holds it, and the ratios in that."""
 
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
 from typing import TypedDict
+
+from bench.engines import OURS, OURS_INT8
+from bench.models import ROOT, TITLES
+from bench.ratios import Ratio
+
+FOLDER = ROOT / "bench" / "results"  # It has a folder for each CPU, with a file for each model.
 
 
 class EngineResult(TypedDict):
     title: str
+    precision: str
     load_seconds: float
     peak_bytes: int
-    error: float  # Relative L2 distance of the logits from transformers in fp32.
+    error: float | None  # Relative L2 distance from transformers in fp32. None stands for NaN.
 
 
-class Latency(TypedDict):
+class Rounds(TypedDict):
     engine: str
-    one_at_a_time: bool  # Each text went in a call of its own, without padding.
-    median: float
-    p95: float
-    tokens_per_second: float  # Padding does not count.
-    seconds: list[float]
+    unpadded: bool  # Texts of different lengths went in different calls.
+    seconds: list[float]  # Fewer, if it was clearly slower than another of its kind.
 
 
-class Speedup(TypedDict):
+class Wrong(TypedDict):
     engine: str
-    over: str
-    ratio: float  # Of the medians.
-    target: float | None
+    unpadded: bool
+    error: float | None
 
 
 class WorkloadResult(TypedDict):
     title: str
-    latencies: list[Latency]
-    speedups: list[Speedup]
+    timed: list[Rounds]
+    wrong: list[Wrong]
 
 
 class Results(TypedDict):
+    model: str
     cpu: str
+    cpu_kind: str  # The key to its targets.
     back_end: str
     threads: int
-    shape: str
+    commit: str
     versions: dict[str, str]
     engines: dict[str, EngineResult]
     workloads: dict[str, WorkloadResult]
 
 
-def label(results: Results, latency: Latency) -> str:
-    title = results["engines"][latency["engine"]]["title"]
-    return f"{title}, one at a time" if latency["one_at_a_time"] else title
+@dataclass(frozen=True)
+class Lead:
+    """Us against the fastest peer of one kind."""
+
+    our_seconds: float
+    peer: str
+    peer_seconds: float
+    ratio: Ratio
 
 
-def setting(results: Results) -> str:
-    return (
-        f"{results['shape']} shape, random weights, {results['threads']} threads of "
-        f"{results['cpu']}, {results['back_end']} back end"
-    )
+def lead(
+    results: Results, workload: str, *, int8: bool = False, unpadded: bool = False
+) -> Lead | None:
+    """The fastest is the one that we lead by least, of those that were timed to the end."""
+    timed = results["workloads"][workload]["timed"] if workload in results["workloads"] else []
+    ours = next((x["seconds"] for x in timed if x["engine"] == (OURS_INT8 if int8 else OURS)), None)
+    peers = [
+        x
+        for x in timed
+        if x["engine"] not in (OURS, OURS_INT8)
+        and x["unpadded"] == unpadded
+        and (results["engines"][x["engine"]]["precision"] == "int8") == int8
+    ]
+    if not ours or not peers:
+        return None
+    peer = min(peers, key=lambda x: (-len(x["seconds"]), Ratio.of(x["seconds"], ours).median))
+    title = results["engines"][peer["engine"]]["title"]
+    theirs = peer["seconds"]
+    return Lead(median(ours[: len(theirs)]), title, median(theirs), Ratio.of(theirs, ours))
+
+
+def read_cpu(folder: Path) -> list[Results]:
+    """One CPU's results, from the smallest model to the largest."""
+    paths = (folder / f"{model}.json" for model in TITLES)
+    return [json.loads(path.read_text()) for path in paths if path.exists()]
+
+
+def write(results: Results, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1, allow_nan=False) + "\n")
+
+
+def model_title(results: Results) -> str:
+    return TITLES.get(results["model"], results["model"])
+
+
+def setting(models: list[Results]) -> str:
+    first = models[0]
+    commits = " and ".join(dict.fromkeys(results["commit"] for results in models))
+    threads = f"{first['threads']} threads of {first['cpu']}"
+    return f"{threads}, {first['back_end']} back end, commit {commits}"

@@ -1,7 +1,7 @@
-"""Sample where both threads' time goes on Qwen3-0.6B's shape. It needs Linux's `perf`.
+"""Sample where both threads' time goes on one of the models. It needs Linux's `perf`.
 
-All but the inner loops of the products and attention counts as the rest: so do the epilogues and
-the encoding, which bench.gemm counts as part of a product.
+All but the GEMM micro-kernels and attention counts as the rest: so do the epilogues and the
+encoding, which bench.gemm counts as part of a GEMM.
 """
 
 import argparse
@@ -18,21 +18,21 @@ import numpy as np
 import onnxruntime as ort
 
 from bench import machine
-from bench.models import ROOT, Models
+from bench.models import FULL_SIZE, ROOT, TITLES, Models
 from bench.tables import print_table
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import Texts, Workload, workloads_for
 from onnxruntime_ep_amx import _native
 
 # The installed library has lost its symbols.
 LIBRARY = ROOT / "build" / "editable" / "ep_plugin" / "libonnxruntime_ep_amx.so"
-PRODUCTS = "The products' inner loops, with converting the weights"
+GEMM = "GEMM micro-kernels, with converting the weights"
 ATTENTION = "Attention"
-# A mangled symbol belongs to the first part that matches it.
+# A mangled symbol belongs to the first part that matches it. A number is the length of a name.
 PARTS = {
-    "Epilogues: scales, residual, SiLU, head norms, rotary embedding": "finish_rows",
-    PRODUCTS: r"multiply|5stage",
-    ATTENTION: r"[Aa]ttention",
-    "RMSNorm and encoding the activations": r"4fill|prepare|6encode|arrange|hadamard|3dot",
+    "Epilogues: scales, residual, activation, head norms, rotary embedding": "finish_rows",
+    ATTENTION: r"[Aa]ttention|RelativeScores|ChannelBalance",
+    GEMM: r"multiply|5stage",
+    "Norms and encoding the activations": r"4fill|prepare|6encode|arrange|hadamard|3dot|_norm",
     "Handing out tasks, and prefetching for the epilogues": r"GemmWorker|4gemm",
     "ONNX Runtime, waiting threads and all else": "",
 }
@@ -56,35 +56,52 @@ def sample(work: Callable[[], object], seconds: int) -> Counter[str]:
     )
 
 
-def shares(session: ort.InferenceSession, workload: Workload, seconds: int) -> dict[str, float]:
+def shares(
+    session: ort.InferenceSession, workload: Workload, texts: Texts, seconds: int
+) -> dict[str, float]:
     random = np.random.default_rng(0)
 
+    inputs = [value.name for value in session.get_inputs()]
+
     def run() -> None:
-        session.run(None, workload.draw(random, Models().vocab_size))
+        batch = workload.draw(random, texts)
+        session.run(None, {name: batch.get(name, 0 * batch["input_ids"]) for name in inputs})
 
     run()
     samples = sample(run, seconds)
-    share = {part: samples[part] / samples.total() for part in (PRODUCTS, ATTENTION, *PARTS)}
-    return share | {"The rest, together": 1 - share[PRODUCTS] - share[ATTENTION]}
+    share = {part: samples[part] / samples.total() for part in (GEMM, ATTENTION, *PARTS)}
+    return share | {"The rest, together": 1 - share[GEMM] - share[ATTENTION]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["32", "128", "512"])
+    parser.add_argument("--model", choices=TITLES, default=FULL_SIZE)
+    parser.add_argument("--questions", type=Path, help="a CSV, for an encoder's batch of questions")
+    parser.add_argument("--workloads", nargs="+", default=["32", "128", "512"])
+    parser.add_argument("--library", type=Path, default=LIBRARY, help="one that has its symbols")
     parser.add_argument("--weights", choices=["bf16", "int8"], default="bf16")
     parser.add_argument("--seconds", type=int, default=20, help="for each workload")
     args = parser.parse_args()
     if not shutil.which("perf"):
         parser.error("perf is not installed; on Debian it is the package linux-perf")
 
+    if not args.library.is_file():
+        parser.error(f"there is no file {args.library}")
+    models = Models(args.model, questions=args.questions)
+    texts = models.texts()
+    workloads = workloads_for(texts, models.is_encoder)
+    if not set(args.workloads) <= set(workloads):
+        parser.error(f"the workloads here are {', '.join(workloads)}")
+
     machine.pin_to_cores()
     options = ort.SessionOptions()
     options.intra_op_num_threads = machine.THREADS
-    options.register_custom_ops_library(str(LIBRARY))
-    session = ort.InferenceSession(Models().our_graph(args.weights), options)
-    columns = [shares(session, WORKLOADS[name], args.seconds) for name in args.workloads]
+    options.register_custom_ops_library(str(args.library))
+    session = ort.InferenceSession(models.our_graph(args.weights), options)
+    columns = [shares(session, workloads[name], texts, args.seconds) for name in args.workloads]
     print_table(
-        f"{machine.cpu_name()}, {_native.selected_isa()} back end, {args.weights} weights",
+        f"{TITLES[args.model]} on {machine.cpu_name()}, {_native.selected_isa()} back end, "
+        f"{args.weights} weights",
         ["Share of the time", *args.workloads],
         ([part, *(f"{column[part]:.1%}" for column in columns)] for part in columns[0]),
     )

@@ -1,10 +1,29 @@
-"""Turns a small language model into a sentiment classifier, and labels a few reviews with it."""
+"""Searches a few answers with an embedder and a reranker, and then turns a small language model
+into a sentiment classifier."""
 
-import os
 import time
 from pathlib import Path
 
 import onnxruntime_ep_amx as amx
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ANSWERS = [
+    "A replacement card arrives within five working days.",
+    "Freeze a lost or stolen card at once in the app, under Security.",
+    "Transfers to other countries take up to three days and cost 0.4%.",
+    "If a payment appears twice, one is usually a hold that lapses within a week.",
+    "Cash withdrawals are free up to 200 euros a month.",
+    "To change your PIN, use any cash machine.",
+    "You can close your account once its balance is zero.",
+    "Interest on savings is paid on the first of each month.",
+]
+QUESTIONS = [
+    "Someone took my wallet, what do I do about my card?",
+    "Why was I charged two times for one coffee?",
+    "How long does it take to send money abroad?",
+]
+SHORTLIST = 3
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).resolve().parents[1] / "build" / "demo"
@@ -31,20 +50,33 @@ REVIEWS = [
 ]
 
 
-def main() -> None:
+def search() -> None:
+    embedder, reranker = amx.Embedder(EMBEDDER), amx.Reranker(RERANKER)
+    vectors = embedder.encode(ANSWERS)
+    reranker.score("The first run reads the weights.", ANSWERS)
+
+    print(f"\nSearch with MiniLM and a reranker, on {embedder.back_end}")
+    for question in QUESTIONS:
+        began = time.perf_counter()
+        nearest = (vectors @ embedder.encode([question])[0]).argsort()[-SHORTLIST:]
+        shortlist = [ANSWERS[index] for index in nearest]
+        best = shortlist[reranker.score(question, shortlist).argmax()]
+        print(f"{1000 * (time.perf_counter() - began):5.1f} ms  {question}\n{'':10}{best}")
+
+
+def classify() -> None:
     amx.export_model(MODEL, FOLDER, labels=LABELS, template=TEMPLATE)
     classifier = amx.Classifier(FOLDER)
     classifier.predict(["The first run reads the weights and computes the template's start."])
-    back_end = os.getenv("ORT_AMX_ISA") or amx.available_isas()[0]
 
-    print(f"\n{'label':10}{'score':7}{'back end':10}{'time':>8}  review")
+    print(f"\nSentiment with SmolLM2, on {classifier.back_end}")
     for review in REVIEWS:
         began = time.perf_counter()
         (prediction,) = classifier.predict([review])
         milliseconds = 1000 * (time.perf_counter() - began)
-        result = f"{prediction.label:10}{prediction.score:<7.3f}{back_end:10}"
-        print(f"{result}{milliseconds:5.1f} ms  {review}")
+        print(f"{milliseconds:5.1f} ms  {prediction.label:10}{prediction.score:<7.3f}{review}")
 
 
 if __name__ == "__main__":
-    main()
+    search()
+    classify()

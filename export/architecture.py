@@ -1,152 +1,195 @@
-"""What a checkpoint's config says that the decoder computes. Anything else is refused by name."""
+"""What a model computes, and what it calls its tensors. The files in families/ fill this in."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from onnxruntime_ep_amx.export.tensors import Floats
+from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.rotary import Rotary
 from onnxruntime_ep_amx.messages import AmxError
 
-Config = Mapping[str, Any]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
+Pooling = Literal["first", "last", "mean"]
+Integers = NDArray[np.int64]
 
-# Each family, with the values that transformers assumes where a config is silent.
-_FAMILIES: dict[str, Config] = {
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
-    "qwen2": {"max_position_embeddings": 32768},
-    "llama": {"max_position_embeddings": 2048},
+# By their names in transformers.
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
 }
-_CLASS_ENDINGS = ("Model", "ForCausalLM", "ForSequenceClassification")
-_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-
-# Options that change the computation, with the values that we implement.
-_IMPLEMENTED: dict[str, list[object]] = {
-    "auto_map": [{}],  # The checkpoint's own code, which may compute anything.
-    "hidden_act": ["silu", "swish"],
-    "is_causal": [True],
-    "mlp_bias": [False],
-    "partial_rotary_factor": [1],
-    "quantization_config": [],
-    "use_bidirectional_attention": [False],
-}
+MAX_LAYERS = 1024
+_OLD_NORM_NAMES = {"LayerNorm.gamma": ["LayerNorm.weight"], "LayerNorm.beta": ["LayerNorm.bias"]}
 
 
 @dataclass(frozen=True)
+class Norm:
+    kind: Literal["layer", "rms"]
+    epsilon: float
+    bias: bool = False
+    gain_offset: float = 0.0  # Added to the stored gain.
+
+
+@dataclass(frozen=True)
+class NormPlaces:
+    """The norms of a sublayer f, by name. It computes sum(x + output(f(input(x))))."""
+
+    input: str | None = None
+    output: str | None = None
+    sum: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """transformers' names of the modules, without the family's prefix. None: there is none."""
+
+    words: str
+    token_types: str | None = None
+    positions: str | None = None
+    embedding_norm: str | None = None
+    final_norm: str | None = None
+    lm_head: str | None = None  # Of a causal model.
+    spare: tuple[str, ...] = ()  # Modules that only pretraining uses, or only some heads.
+
+    layers: str  # Followed by a layer's index, and then by the names below.
+    qkv: tuple[str, str, str] | str  # One module may hold the rows of all three.
+    qk_norms: tuple[str, str] | None = None
+    attention_output: str
+    attention_norms: NormPlaces
+    up: tuple[str, str] | str  # With gating: the gate and then up, or one module for both.
+    down: str
+    mlp_norms: NormPlaces
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What may differ between the layers of one model."""
+
+    rotary: Rotary | None = None
+    window: int | None = None  # A token sees those that are fewer than this many columns away.
+    normed_input: bool = True  # False leaves out the input norm of its attention.
+
+
+@dataclass(frozen=True)
+class RelativePositions:
+    """Terms that are added to attention's scores, by the bucket of a key's distance."""
+
+    buckets: Callable[[Integers], Integers]  # From the key's column minus the query's.
+    count: int
+    table: str  # The module with a row for each bucket.
+    # The table holds each head's bias. Or else it holds hidden states, from which these modules
+    # of each layer make a key for queries to meet and a query for keys to meet.
+    is_bias: bool = False
+    norm: str | None = None
+    keys: str | None = None
+    queries: str | None = None
+
+
+@dataclass(frozen=True)
+class Dense:
+    name: str
+    activation: Activation
+    bias: bool = True
+    norm: str | None = None  # After the activation.
+
+
+@dataclass(frozen=True)
+class Classifier:
+    output: str
+    pooling: Pooling | None = None  # None labels each token.
+    dense: Dense | None = None
+    bias: bool = True
+
+    @property
+    def modules(self) -> list[str]:
+        return [self.dense.name, self.output] if self.dense else [self.output]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    family: str
+    family: str  # The config's model_type.
+    names: Names
     vocab_size: int
     hidden: int
     intermediate: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    epsilon: float
-    max_length: int
-    frequencies: Floats
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
+    max_length: int  # Of a text, in tokens.
+
+    token_types: int = 0
+    position_pad_id: int | None = None  # Learned positions start after it, and skip such tokens.
+    embedding_scale: float = 1.0
+
+    layers: Sequence[Layer]
+    norm: Norm
+    causal: bool = False
+    score_divisor: float | None = None  # Scores are divided by its root. None: head_dim.
+    relative: RelativePositions | None = None
+    activation: Activation
+    gated: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+
+    sequence_head: Classifier
+    token_head: Classifier
+    tied: bool = False  # The causal head is the table of words.
+    logit_cap: float | None = None  # The causal head's logits are cap * tanh(logits / cap).
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise AmxError(
+                f"num_key_value_heads ({self.kv_heads}) must divide the {self.heads} heads"
+            )
+        if self.head_dim < 1 or self.max_length < 1:
+            raise AmxError("The config's hidden_size or max_position_embeddings is too small")
 
 
-def read_architecture(stored: Config) -> Architecture:
-    family = _family(stored)
-    config = {**_DEFAULTS, **_FAMILIES[family], **_without_nulls(stored)}
-    # Older configs spell rope_parameters as rope_theta and rope_scaling.
-    rope = config.get("rope_scaling") or config.get("rope_parameters", {})
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise AmxError(f"These rope_parameters are not supported: {rope}")
-    config |= _without_nulls(rope)
+@dataclass(frozen=True)
+class Family:
+    classes: Mapping[str, str]  # For each model_type, how the names of its classes start.
+    prefix: str  # Of the tensors' names, in a checkpoint that has a head.
+    describe: Callable[[Config], Architecture]
+    # Parts of stored names that transformers replaces. With several, it splits the tensor's rows.
+    renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Its checkpoints name code of their own, of which transformers has since taken a copy.
+    has_auto_map: bool = False
 
-    for option, implemented in _IMPLEMENTED.items():
-        if option in config and config[option] not in implemented:
-            raise AmxError(f"The config's {option} is not supported: {config[option]}")
-    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    config = {"head_dim": hidden // heads, "num_key_value_heads": heads} | config
-    head_dim, kv_heads = _size(config, "head_dim"), _size(config, "num_key_value_heads")
-    if heads % kv_heads:
-        raise AmxError(f"num_key_value_heads ({kv_heads}) must divide the {heads} attention heads")
-    if head_dim % 2:
-        raise AmxError(f"head_dim must be even, not {head_dim}")
-    _refuse_sliding_window(config)
-
-    attention_bias = bool(config.get("attention_bias"))
-    return Architecture(
-        family=family,
-        vocab_size=_size(config, "vocab_size"),
-        hidden=hidden,
-        intermediate=_size(config, "intermediate_size"),
-        layers=_size(config, "num_hidden_layers"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        epsilon=_positive(config, "rms_norm_eps"),
-        max_length=_size(config, "max_position_embeddings"),
-        frequencies=_rotary_frequencies(config, head_dim),
-        qk_norm=family == "qwen3",
-        qkv_bias=family == "qwen2" or attention_bias,
-        output_bias=family != "qwen2" and attention_bias,
-    )
+    def names_of(self, stored: str) -> list[str]:
+        """What `Names` calls a stored tensor or module, or each part of one that is split."""
+        # torch.compile puts _orig_mod before whichever module it was given.
+        name = stored.replace("_orig_mod.", "").removeprefix(f"{self.prefix}.")
+        names = [f".{name}."]
+        for old, news in {**_OLD_NORM_NAMES, **self.renamed}.items():
+            if f".{old}." in names[0]:
+                names = [name.replace(f".{old}.", f".{new}.") for name in names for new in news]
+        return [name[1:-1] for name in names]
 
 
-def _family(config: Config) -> str:
-    family, classes = str(config.get("model_type")), _listed(config.get("architectures"))
-    known = [family.capitalize() + kind for kind in _CLASS_ENDINGS]
-    if family not in _FAMILIES or any(name not in known for name in classes):
-        raise AmxError(
-            f"The architecture {classes} (model_type {family}) is not supported: only Qwen3, "
-            "Qwen2 and Llama are, as a causal model, a sequence classifier or a bare decoder"
-        )
-    return family
+def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
+    return config.size(key, most=MAX_LAYERS)
 
 
-def _refuse_sliding_window(config: Config) -> None:
-    if config.get("use_sliding_window"):
-        raise AmxError("A sliding window (use_sliding_window) is not supported")
-    for kind in _listed(config.get("layer_types")):
-        if kind != "full_attention":
+def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer has a window: as `layer_types` says, or else by the layer's index."""
+    count, kinds = layer_count(config), config.listed("layer_types")
+    if not kinds:
+        return [by_default(index) for index in range(count)]
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
             raise AmxError(f"The config's layer_types hold {kind}, which is not supported")
-
-
-def _rotary_frequencies(config: Config, head_dim: int) -> Floats:
-    # Rounded to float32 at the same steps as in transformers, whose rounding the model has learnt.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    powers = _positive(config, "rope_theta") ** exponents.astype(np.float64)
-    frequencies: Floats = np.reciprocal(powers.astype(np.float32))
-
-    rope_type = config.get("rope_type", config.get("type", "default"))
-    if rope_type == "default":
-        return frequencies
-    if rope_type == "linear":
-        return frequencies / _positive(config, "factor")
-    if rope_type == "llama3":
-        # Waves that turn often within the original context stay, and slow ones are stretched.
-        turns = frequencies * _size(config, "original_max_position_embeddings") / (2 * math.pi)
-        slow, fast = _positive(config, "low_freq_factor"), _positive(config, "high_freq_factor")
-        kept = np.interp(turns, [slow, fast], [0, 1])
-        return np.asarray(frequencies * (kept + (1 - kept) / _positive(config, "factor")), "f4")
-    raise AmxError(f"The RoPE type {rope_type} is not supported: default, linear and llama3 are")
-
-
-def _without_nulls(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _size(config: Config, key: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or not 0 < value <= 2**24:
-        raise AmxError(f"The config's {key} must be an integer from 1 to 2**24, not {value!r}")
-    return value
-
-
-def _positive(config: Config, key: str) -> float:
-    value = config.get(key)
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise AmxError(f"The config's {key} must be a positive number, not {value!r}")
-    return float(value)
+    if len(kinds) < count:
+        raise AmxError(f"The config's layer_types name {len(kinds)} of its {count} layers")
+    return [kind == "sliding_attention" for kind in kinds[:count]]

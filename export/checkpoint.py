@@ -2,24 +2,32 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from onnxruntime_ep_amx.export.architecture import Architecture, read_architecture
-from onnxruntime_ep_amx.export.lora import ADAPTER_CONFIG_FILE, check_adapter, merge_adapter
+import numpy as np
+
+from onnxruntime_ep_amx.export.adapter import (
+    ADAPTER_CONFIG_FILE,
+    read_adapter_options,
+    trained_config,
+)
+from onnxruntime_ep_amx.export.architecture import Architecture, Classifier
+from onnxruntime_ep_amx.export.families import families, read_architecture
+from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.sources import Source, locate
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
-from onnxruntime_ep_amx.folder import (
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.stored.folder import (
     CONFIG_FILE,
     MANIFEST_KEY,
-    TOKENIZER_FILE,
     StrPath,
     read_config,
     read_json,
 )
-from onnxruntime_ep_amx.messages import AmxError
 
-EMBEDDING, LM_HEAD, SCORE_HEAD = "embed_tokens.weight", "lm_head.weight", "score.weight"
-_SET_FOR_TRAINING = ("id2label", "pad_token_id", "problem_type")
+Labelled = Literal["sequence", "token"]
+
+_BUFFERS = ("inv_freq", "position_ids", "token_type_ids")  # Older checkpoints hold these.
 
 
 @dataclass(frozen=True)
@@ -27,34 +35,53 @@ class Checkpoint:
     sources: tuple[Source, ...]  # An adapter, and then its base.
     config: dict[str, Any]
     architecture: Architecture
-    tensors: dict[str, Tensor]  # Without the prefix "model.", which a bare decoder lacks.
+    tensors: dict[str, Tensor]  # By the names that Family.names_of gives.
+    head_bias: bool | None = None  # Whether to apply a bias for which transformers has no place.
     taken: set[str] = field(default_factory=set, init=False)
 
     @property
-    def is_classifier(self) -> bool:
-        declared = "Classification" in str(self.config.get("architectures"))
-        return declared or SCORE_HEAD in self.tensors
+    def classifies(self) -> Labelled | None:
+        """What the checkpoint's own head gives labels to, if it has one."""
+        classes = str(self.config.get("architectures"))
+        if "TokenClassification" in classes:
+            return "token"
+        if "SequenceClassification" in classes or self._holds(self._head("sequence")):
+            return "sequence"
+        return "token" if self._holds(self._head("token")) else None
 
     @property
-    def score_rows(self) -> int:
-        return self.tensors[SCORE_HEAD].rows if SCORE_HEAD in self.tensors else 0
+    def is_classifier(self) -> bool:
+        return self.classifies is not None
 
-    def find(self, name: str) -> Path | None:
-        """An adapter's own file comes before its base's."""
-        files = (source.folder / name for source in self.sources)
-        return next((file for file in files if file.is_file()), None)
+    @property
+    def label_count(self) -> int:
+        weights = self.tensors.get(f"{self._head(self.classifies).output}.weight")
+        return weights.rows if weights else 0
 
-    def tokenizer_file(self) -> Path:
-        if (file := self.find(TOKENIZER_FILE)) is None:
+    def classifier(self, labelled: Labelled) -> Classifier:
+        """The head that the checkpoint must have to give such labels."""
+        name, head = self.sources[0].name, self._head(labelled)
+        if self.classifies != labelled:
+            has = f"a {self.classifies}" if self.classifies else "no"
+            raise AmxError(f"This task needs a {labelled} classifier, and {name} has {has} head")
+        bias = f"{head.output}.bias"
+        if head.bias or bias not in self.tensors:
+            return head
+        if self.head_bias is None and self.tensors[bias].read().any():
             raise AmxError(
-                f"Labels and templates need the tokenizer, and {self.sources[0].name} has no "
-                f"{TOKENIZER_FILE}: save it there with the tokenizer's save_pretrained"
+                f"{name} holds {bias}, which its training applied and transformers drops. Say "
+                "which is meant: --head-bias applies it, and --no-head-bias drops it"
             )
-        return file
+        self.taken.add(bias)
+        return replace(head, bias=bool(self.head_bias))
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self.tensors:
-            raise AmxError(f"The tensor {name} is missing from {self.sources[0].name}")
+            source, *bases = self.sources
+            hint = " and its base: PEFT saves a new module only if modules_to_save names it"
+            raise AmxError(
+                f"The tensor {name} is missing from {source.name}{hint if bases else ''}"
+            )
         tensor = self.tensors[name]
         if tensor.shape != shape:
             raise AmxError(
@@ -64,59 +91,98 @@ class Checkpoint:
         self.taken.add(name)
         return tensor
 
+    def has_tied_head(self) -> bool:
+        """Some checkpoints hold a copy of the table as the head. Training may have changed one."""
+        names = self.architecture.names
+        words, head = (self.tensors[f"{name}.weight"] for name in (names.words, names.lm_head))
+        return self.architecture.tied and (
+            head is words or np.array_equal(head.read(), words.read())
+        )
+
     def left_over(self) -> list[str]:
         """Tensors that nothing took, though they may have mattered in training."""
-        unused = self.tensors.keys() - self.taken - {LM_HEAD, SCORE_HEAD}
-        return sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq"))
+        names = self.architecture.names
+        heads = (*self._head("sequence").modules, *self._head("token").modules, names.lm_head)
+        spare = tuple(f"{module}." for module in (*names.spare, *heads))
+        unused = self.tensors.keys() - self.taken
+        return sorted(
+            name for name in unused if not name.startswith(spare) and not name.endswith(_BUFFERS)
+        )
+
+    def _head(self, labelled: Labelled | None) -> Classifier:
+        model = self.architecture
+        return model.token_head if labelled == "token" else model.sequence_head
+
+    def _holds(self, head: Classifier) -> bool:
+        return all(f"{module}.weight" in self.tensors for module in head.modules)
 
 
-def open_checkpoint(model: StrPath, base: StrPath | None, revision: str | None) -> Checkpoint:
+def open_checkpoint(
+    model: StrPath, base: StrPath | None, revision: str | None, head_bias: bool | None = None
+) -> Checkpoint:
     source = locate(model, revision)
     if (source.folder / ADAPTER_CONFIG_FILE).exists():
-        return _open_adapter(source, base)
-    if base is not None:
+        checkpoint = _open_adapter(source, base)
+    elif base is not None:
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
-    return _open_model(source)
+    else:
+        checkpoint = _open_model(source)
+    return replace(checkpoint, head_bias=head_bias)
 
 
 def _open_model(source: Source) -> Checkpoint:
+    _refuse_trainer_output(source)
     config = read_config(source.folder)
     if MANIFEST_KEY in config:
         raise AmxError(f"{source.name} is exported already: name the checkpoint that it came from")
     architecture = read_architecture(config)
-    stored = open_tensors(source, "model")
-    tensors = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
-    if config.get("tie_word_embeddings") and EMBEDDING in tensors:
-        tensors.setdefault(LM_HEAD, tensors[EMBEDDING])
+    family, tensors = families()[architecture.family], {}
+    for stored_name, tensor in open_tensors(source, "model").items():
+        names = family.names_of(stored_name)
+        rows = tensor.rows // len(names)
+        for index, name in enumerate(names):
+            tensors[name] = tensor.part(index * rows, rows)
+    words = tensors.get(f"{architecture.names.words}.weight")
+    if architecture.tied and words:
+        tensors.setdefault(f"{architecture.names.lm_head}.weight", words)
     return Checkpoint((source,), config, architecture, tensors)
 
 
-def _open_adapter(source: Source, base: StrPath | None) -> Checkpoint:
-    options = read_json(source.folder / ADAPTER_CONFIG_FILE)
-    check_adapter(options)
-    model = _open_model(_locate_base(options) if base is None else locate(base))
-    changed = merge_adapter(model.tensors, open_tensors(source, "adapter_model"), options)
-
-    config = dict(model.config)
-    if EMBEDDING in changed:
-        config["vocab_size"] = changed[EMBEDDING].rows
-    if SCORE_HEAD in changed or options.get("task_type") == "SEQ_CLS":
-        family = model.architecture.family.capitalize()
-        config["architectures"] = [f"{family}ForSequenceClassification"]
-    names = config.get("id2label")
-    if SCORE_HEAD in changed and isinstance(names, dict) and len(names) != changed[SCORE_HEAD].rows:
-        del config["id2label"]  # Those were the labels of another head.
-    # PEFT does not save what was set on the config for training, but people do, beside the adapter.
-    if (source.folder / CONFIG_FILE).exists():
-        trained = read_config(source.folder)
-        config |= {key: trained[key] for key in _SET_FOR_TRAINING if key in trained}
-    return replace(
-        model,
-        sources=(source, *model.sources),
-        config=config,
-        architecture=read_architecture(config),
-        tensors=model.tensors | changed,
+def _refuse_trainer_output(source: Source) -> None:
+    """Trainer's output_dir holds a folder for each saved step, and no model of its own."""
+    steps = sorted(
+        source.folder.glob("checkpoint-*/"), key=lambda step: (len(step.name), step.name)
     )
+    if steps and not (source.folder / CONFIG_FILE).exists():
+        state = steps[-1] / "trainer_state.json"
+        best = read_json(state).get("best_model_checkpoint") if state.exists() else None
+        which, step = ("best", Path(str(best)).name) if best else ("last", steps[-1].name)
+        raise AmxError(
+            f"{source.name} holds Trainer's checkpoints, and no model of its own: name one of "
+            f"them, such as the {which}, {source.folder / step}"
+        )
+
+
+def _open_adapter(source: Source, base: StrPath | None) -> Checkpoint:
+    options = read_adapter_options(source)
+    model = _open_model(_locate_base(options) if base is None else locate(base))
+    adapter = open_tensors(source, "adapter_model")
+    beside = model.sources[0].folder.samefile(source.folder) and not _names_as_base(options, source)
+    if beside and is_merged_into(model.tensors, adapter, model.architecture):
+        log.warning(
+            f"The weights beside the adapter in {source.name} are taken to have it merged in. "
+            "If they are its untouched base, move them to a folder of their own"
+        )
+        return model
+    changed = merge_adapter(model.tensors, adapter, options, model.architecture)
+    sources = (source, *model.sources)
+    config = trained_config(model.config, model.architecture, options, changed, sources)
+    return Checkpoint(sources, config, read_architecture(config), model.tensors | changed)
+
+
+def _names_as_base(options: dict[str, Any], source: Source) -> bool:
+    named = str(options.get("base_model_name_or_path"))
+    return named == source.name or Path(named).resolve() == source.folder.resolve()
 
 
 def _locate_base(options: dict[str, Any]) -> Source:

@@ -5,70 +5,116 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from onnxruntime_ep_amx.export.architecture import Architecture
+from onnxruntime_ep_amx.export.families import families
 from onnxruntime_ep_amx.export.tensors import Floats, Tensor
 from onnxruntime_ep_amx.messages import AmxError
 
-ADAPTER_CONFIG_FILE = "adapter_config.json"
+Tensors = Mapping[str, Tensor]
 
-# Options that we implement, or that leave no trace in a trained adapter. PEFT turns a variant on
-# by an option of its own, so any other option that is set is refused, those still to come too.
-_UNDERSTOOD = {
-    *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "eva_config"),
-    *("exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern"),
-    *("layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save"),
-    *("peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision"),
-    *("runtime_config", "target_modules", "task_type", "use_rslora"),
-}
-_IMPLEMENTED: dict[str, list[object]] = {
-    "task_type": [None, "CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"],
-    # The others, such as PiSSA and LoftQ, change the base weights before training.
-    "init_lora_weights": [None, True, False, "gaussian", "eva", "nora", "orthogonal"],
-    "peft_type": ["LORA"],
-}
-_TYPES = {"alpha_pattern": dict, "rank_pattern": dict, "modules_to_save": list}
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-
-
-def check_adapter(options: Mapping[str, Any]) -> None:
-    refused = [key for key, values in _IMPLEMENTED.items() if options.get(key) not in values]
-    refused += [key for key, value in options.items() if value and key not in _UNDERSTOOD]
-    refused += [
-        key for key, kind in _TYPES.items() if not isinstance(options.get(key), kind | None)
-    ]
-    if refused:
-        raise AmxError(
-            f"An adapter with {refused[0]} = {options.get(refused[0])} is not supported, only "
-            "plain and rank-stabilised LoRA: merge it with PEFT's merge_and_unload first"
-        )
+_TOKEN_ROWS = ".trainable_tokens_delta"  # In spite of the name, these replace the table's rows.
+_WRAPPERS = re.compile(
+    r"_orig_mod\.|base_model\.model\.|(base_layer|modules_to_save|token_adapter)\."
+)
 
 
 def merge_adapter(
-    base: Mapping[str, Tensor], adapter: Mapping[str, Tensor], options: Mapping[str, Any]
+    base: Tensors, adapter: Tensors, options: Mapping[str, Any], model: Architecture
 ) -> dict[str, Tensor]:
     """The tensors that an adapter replaces or changes, by their names in `base`."""
-    changed: dict[str, Tensor] = {}
-    factors: dict[str, dict[str, Tensor]] = {}
-    for stored_name, tensor in adapter.items():
-        name = stored_name.removeprefix("base_model.model.")
-        if match := _FACTOR.fullmatch(name):
-            factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
-        else:  # Saved whole: the head, a norm, a bias or a resized embedding.
-            name = name.removeprefix("model.").replace(".base_layer", "")
-            if name not in base and name != "score.weight":
-                raise AmxError(f"The adapter holds {stored_name}, which its base model lacks")
-            changed[name] = tensor
+    changed, factors, token_rows = _sorted_out(adapter, model)
+    if not factors:
+        raise AmxError("The adapter's file holds no LoRA weights, so it would export its base")
+    if options.get("trainable_token_indices") and not token_rows:
+        raise AmxError(
+            "The rows of the adapter's trainable_token_indices are missing from its file"
+        )
+    heads = (*model.sequence_head.modules, *model.token_head.modules, *model.names.spare)
+    for name in changed.keys() - base.keys():
+        if not name.startswith(tuple(f"{module}." for module in heads)):
+            raise AmxError(f"The adapter holds {name}, which its base model lacks")
 
-    for module, pair in factors.items():
-        name = f"{module.removeprefix('model.')}.weight"
-        weight = changed.get(name) or base.get(name)
-        if weight is None:
+    def weight_of(module: str) -> tuple[str, Tensor]:
+        name = _name(f"{module}.weight", model)
+        if (weight := changed.get(name) or base.get(name)) is None:
             raise AmxError(f"The adapter changes {module}, which its base model lacks")
+        return name, weight
+
+    words, lm_head = f"{model.names.words}.weight", f"{model.names.lm_head}.weight"
+    if model.tied and options.get("ensure_weight_tying") and words in changed:
+        changed[lm_head] = changed[words]
+    for module, rows in token_rows.items():
+        name, weight = weight_of(module)
+        changed[name] = _with_rows(module, weight, rows, options)
+        if model.tied and name == words and model.names.lm_head not in token_rows:
+            changed[lm_head] = changed[name]
+    for module, pair in factors.items():
+        name, weight = weight_of(module)
         changed[name] = _merged(module, weight, pair, options)
 
-    for name in _promised(base, options):
+    for name in _promised(base, options, model):
         if name not in changed:
             raise AmxError(f"The adapter's config promises {name}, which is missing from its file")
     return changed
+
+
+def is_merged_into(weights: Tensors, adapter: Tensors, model: Architecture) -> bool:
+    """False if what the adapter saved whole shows that these weights are from before training."""
+    whole, factors, _ = _sorted_out(adapter, model)
+    adapted = {_name(f"{module}.weight", model) for module in factors}
+    return all(
+        name in weights
+        and weights[name].shape == tensor.shape
+        # The merged model may have been saved in bf16.
+        and np.allclose(weights[name].read(), tensor.read(), rtol=2**-7, atol=1e-7)
+        for name, tensor in whole.items()
+        if name not in adapted
+    )
+
+
+def _sorted_out(
+    adapter: Tensors, model: Architecture
+) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+    """Tensors that were saved whole, by name; and by module, LoRA's factors and trained rows."""
+    whole, token_rows = {}, {}
+    factors: dict[str, dict[str, Tensor]] = {}
+    for stored_name, tensor in adapter.items():
+        name = _WRAPPERS.sub("", stored_name)
+        if match := _FACTOR.fullmatch(name):
+            # An embedding's factors have small letters here, since it is stored transposed.
+            factors.setdefault(match[1], {})[match[2] or match[3].lower()] = tensor
+        elif name.endswith(_TOKEN_ROWS):
+            token_rows[name.removesuffix(_TOKEN_ROWS)] = tensor
+        elif ".original_module." not in name:  # What a trained copy has replaced.
+            whole[_name(name, model)] = tensor
+    return whole, factors, token_rows
+
+
+def _name(stored: str, model: Architecture) -> str:
+    name, *other_parts = families()[model.family].names_of(stored)
+    if other_parts:
+        raise AmxError(f"The adapter changes {stored}, a module that transformers does not have")
+    return name
+
+
+def _with_rows(module: str, table: Tensor, rows: Tensor, options: Mapping[str, Any]) -> Tensor:
+    ids = options.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((each for ending, each in ids.items() if module.endswith(ending)), None)
+    if not isinstance(ids, list) or rows.shape != (len(ids), *table.shape[1:]):
+        raise AmxError(f"The adapter's trainable_token_indices do not fit its rows of {module}")
+    if not all(type(id) is int and 0 <= id < table.rows for id in ids):
+        raise AmxError(f"The adapter's trainable_token_indices lie outside {module}: {ids}")
+
+    def read() -> Floats:
+        values = table.read().copy()
+        values[ids] = rows.read()
+        return values
+
+    return Tensor(table.shape, read)
 
 
 def _merged(
@@ -78,7 +124,8 @@ def _merged(
     alpha = _for_module(module, options, "lora_alpha", "alpha_pattern")
     scale = alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
 
-    transposed = module.endswith("embed_tokens")  # An embedding is stored [inputs, outputs].
+    transposed = "a" in pair or "b" in pair
+    pair = {factor.upper(): tensor for factor, tensor in pair.items()}
     shape = weight.shape[::-1] if transposed else weight.shape
     for factor, expected in (("A", (rank, *shape[1:])), ("B", (*shape[:1], rank))):
         if factor not in pair:
@@ -111,12 +158,15 @@ def _for_module(module: str, options: Mapping[str, Any], key: str, patterns_key:
     return value
 
 
-def _promised(base: Mapping[str, Tensor], options: Mapping[str, Any]) -> list[str]:
+def _promised(base: Tensors, options: Mapping[str, Any], model: Architecture) -> list[str]:
     """The tensors that the adapter must change, as far as its config names them plainly."""
-    names = ["score.weight"] if "score" in (options.get("modules_to_save") or []) else []
+    head = model.token_head if options.get("task_type") == "TOKEN_CLS" else model.sequence_head
+    saves_head = head.output.split(".")[0] in (options.get("modules_to_save") or [])
+    names = [f"{head.output}.weight"] if saves_head and options.get("task_type") else []
     targets = options.get("target_modules")
     narrowed = options.get("exclude_modules") or options.get("layers_to_transform") is not None
     if isinstance(targets, list) and not narrowed:
         endings = tuple(f".{target}.weight" for target in targets)
-        names += [name for name in base if name.endswith(endings)]
+        layers = f"{model.names.layers}."
+        names += [name for name in base if name.startswith(layers) and name.endswith(endings)]
     return names

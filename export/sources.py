@@ -5,11 +5,17 @@ from pathlib import Path
 
 import huggingface_hub
 
-from onnxruntime_ep_amx.folder import CONFIG_FILE, TOKENIZER_FILES, StrPath
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, TOKENIZER_FILES, StrPath
 
+MODULE_CONFIGS = "[0-9]_*/config.json"  # Where sentence-transformers puts them.
+GENERATION_FILE = "generation_config.json"
 # Enough to refuse a model before its weights are downloaded.
-_DESCRIPTIONS = [CONFIG_FILE, "adapter_config.json", "modules.json", "[0-9]_*/config.json"]
+_DESCRIPTIONS = [
+    *(CONFIG_FILE, GENERATION_FILE, "adapter_config.json", "value_head.safetensors"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    MODULE_CONFIGS,
+]
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ def locate(model: StrPath, revision: str | None = None) -> Source:
     name = str(model)
     if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise AmxError(f"There is no folder {model}")
-    folder = _snapshot(name, revision, [*_DESCRIPTIONS, *TOKENIZER_FILES])
+    folder = _snapshot(name, revision, [*_DESCRIPTIONS, *TOKENIZER_FILES, "vocab.txt"])
     return Source(name, folder, commit=folder.name)
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (teaches numpy, and so safetensors, bfloat16)
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from onnxruntime_ep_amx.export.sources import Source
-from onnxruntime_ep_amx.folder import read_json
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.folder import read_json
 
 Floats = NDArray[np.float32]
 
@@ -25,6 +26,20 @@ class Tensor(NamedTuple):
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 0
+
+    def part(self, start: int, rows: int) -> "Tensor":
+        if rows == self.rows:
+            return self
+        return Tensor((rows, *self.shape[1:]), lambda: self.read()[start : start + rows].copy())
+
+    def transposed(self) -> "Tensor":
+        return Tensor(self.shape[::-1], lambda: np.transpose(self.read()))
+
+    def lazy(self) -> ir.LazyTensor:
+        """For an initializer, which is then read only when the model is fused or saved."""
+        return ir.LazyTensor(
+            lambda: ir.Tensor(self.read()), ir.DataType.FLOAT, ir.Shape(self.shape)
+        )
 
 
 def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Rewrites a standard ONNX decoder into the fused operators."""
+"""Rewrites a standard ONNX transformer into the fused operators."""
 
 from .pipeline import fuse
 from .report import Report

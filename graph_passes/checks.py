@@ -6,15 +6,20 @@ import onnxruntime as ort
 from onnx_ir.passes.common import CheckerPass
 
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.onnx_files import INLINE_BELOW_BYTES
+from onnxruntime_ep_amx.stored.onnx_files import INLINE_BELOW_BYTES
 
 from .constants import Array, reader, stored
-from .inputs import find_inputs
+from .inputs import Inputs, Text, find_inputs
+from .preparation.contrib import CONTRIB, UNOFFICIAL, lower_contrib
+from .preparation.standardize import standardize
 from .probing import compile_part
-from .standardize import standardize
+from .report import Report
+from .rewriting import nodes_of
 
-# Each ends on a token, since what a graph makes of padding there may mean nothing.
-ROWS = ("11", "1" * 13, "1" * 14, "0000111111111", "1110011111111", "1" * 75)
+WHOLE_ROWS = ("11", "1" * 13, "1" * 14, "1" * 75)
+# A graph need only make sense of the padding that its kind of model is trained with.
+PADDED_BEFORE_THE_END = ("0000111111111", "1110011111111")
+PADDED_AT_THE_END = ("1111111110000", "1110000000000")
 
 
 def check_valid(model: ir.Model) -> None:
@@ -30,32 +35,52 @@ def check_valid(model: ir.Model) -> None:
         # The checker is shown only the small initializers, and cannot find them on disk.
         if array.nbytes < INLINE_BELOW_BYTES:
             value.const_value = ir.tensor(array.copy(), name=name)
+    # The checker lets pass whatever is in a domain that it does not know.
+    unofficial = nodes_of(model.graph, *UNOFFICIAL)
+    model.opset_imports.setdefault(CONTRIB, 1)
+    for node in unofficial:
+        node.domain = CONTRIB
     try:
         CheckerPass()(model)
     except Exception as error:  # The checker's own errors, and those of serializing for it.
         raise AmxError(f"The graph is not valid ONNX: {error}") from error
+    finally:
+        for node in unofficial:
+            node.domain = ""
 
 
-def distances(original: ir.Model, fused: ort.InferenceSession) -> dict[str, float]:
+def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -> dict[str, float]:
     """Each output's relative L2 distance from the original's, which is computed in float32."""
     standardize(original)
     graph = original.graph
-    inputs = find_inputs(graph)
+    lowered = original.clone()
+    lower_contrib(lowered)
+    inputs = find_inputs(lowered.graph)
     run_original = compile_part(graph, graph.outputs)
     names = [str(output.name) for output in graph.outputs]
     pairs: dict[str, list[Array]] = {name: [] for name in names}
     # One row at a time: ONNX Runtime cannot run PyTorch's opset 23 graphs on more.
-    for row in ROWS:
-        feeds = inputs.feeds(row)
-        attended = feeds[inputs.mask] != 0
-        results = fused.run(names, {value.name: array for value, array in feeds.items()})
-        for name, expected, actual in zip(names, run_original(feeds), results, strict=True):
+    for row in _rows(inputs, report):
+        feeds = {value.name: array for value, array in inputs.feeds(row).items()}
+        attended = np.array([[kind != "0" for kind in row]])
+        originals = run_original({value: feeds[value.name] for value in graph.inputs})
+        for name, expected, actual in zip(names, originals, fused.run(names, feeds), strict=True):
             if not attended.all() and np.isnan(expected).any():
                 continue  # A graph may let padding, which sees no key, poison its row.
-            if expected.ndim == 3 and expected.shape[:2] == attended.shape:
+            if not attended.all() and expected.shape[:2] == attended.shape:
                 expected, actual = expected[attended], actual[attended]
             pairs[name].append(np.array([expected.ravel(), actual.ravel()], np.float64))
     return {name: _distance(*np.concatenate(pairs[name], axis=1)) for name in names}
+
+
+def _rows(inputs: Inputs, report: Report) -> list[str]:
+    if not isinstance(inputs, Text):
+        return list(WHOLE_ROWS[:2])
+    reads_the_end = report.causal or any(kind.startswith("last") for kind in report.pooling)
+    padded = PADDED_BEFORE_THE_END if reads_the_end else PADDED_AT_THE_END
+    # Given positions advance by up to two a token.
+    longest = (report.max_length - 1) // 2 if inputs.positions else report.max_length
+    return [row[:longest] for row in WHOLE_ROWS] + [row for row in padded if len(row) <= longest]
 
 
 def _distance(expected: Array, actual: Array) -> float:

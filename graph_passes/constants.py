@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 def stored(value: ir.Value) -> ir.TensorProtocol | None:
     """The float initializer that `value` is, but for widening and transposing it."""
-    while node := made_by(value, "Cast", "") or made_by(value, "Transpose", ""):
+    while node := made_by(value, "Cast") or made_by(value, "Transpose"):
         if value.dtype not in (None, ir.DataType.FLOAT):
             return None
         value = operand(node)
@@ -48,6 +48,12 @@ def scalar(value: ir.Value) -> float | None:
     return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
+def integers(value: ir.Value | None) -> list[int] | None:
+    """Constant axes, bounds or sizes."""
+    tensor = value.const_value if value else None
+    return None if tensor is None else [int(number) for number in tensor.numpy().ravel()]
+
+
 def add_constant(graph: ir.Graph, name: str, content: Array | ir.TensorProtocol) -> ir.Value:
     tensor = ir.tensor(content)
     number = len(graph.initializers)
@@ -71,20 +77,22 @@ def add_lazy(
     return add_constant(graph, name, tensor)
 
 
-def add_vector(graph: ir.Graph, name: str, *parts: ir.Value) -> ir.Value:
-    """Gains or biases, joined, as one float32 initializer."""
-    joined = np.concatenate([reader(part)() for part in parts], dtype=np.float32)
-    return add_constant(graph, name, joined)
+def add_vector(graph: ir.Graph, name: str, weight: ir.Value) -> ir.Value:
+    """A gain or a bias, as a float32 initializer."""
+    return add_constant(graph, name, reader(weight)().astype(np.float32))
 
 
-def add_stacked(graph: ir.Graph, name: str, *matrices: ir.Value) -> ir.Value:
-    """The rows of several matrices, one after the other."""
-    readers = [reader(matrix) for matrix in matrices]
-    shape = sum(dims(matrix)[0] for matrix in matrices), dims(matrices[0])[1]
-    return add_lazy(graph, name, shape, lambda: np.concatenate([read() for read in readers]))
+def add_rows(graph: ir.Graph, name: str, *parts: tuple[ir.Value, Array | slice]) -> ir.Value:
+    """Chosen rows of several matrices or vectors, one after the other."""
+    readers = [(reader(weight), rows) for weight, rows in parts]
+    count = sum(len(np.arange(dims(weight)[0])[rows]) for weight, rows in parts)
+    shape = count, *dims(parts[0][0])[1:]
+    return add_lazy(
+        graph, name, shape, lambda: np.concatenate([read()[rows] for read, rows in readers])
+    )
 
 
 def dims(value: ir.Value) -> tuple[int, ...]:
-    """The shape of `value`, for the sample batch of `shapes.trace_shapes`."""
+    """The shape of `value`, for the sample batch of `trace_shapes`."""
     assert value.shape is not None
     return value.shape.numpy()

@@ -1,23 +1,34 @@
-"""The embedding table is stored in the narrowest type that loses nothing."""
+"""Embedding tables are stored in the narrowest type that loses nothing, and a tied one once."""
 
 import numpy as np
 import onnx_ir as ir
 
+from .building import Before
 from .constants import Array, add_lazy, dims, reader
-from .rewriting import insert, operand
+from .inputs import lookups, table_rows
+from .operators import add_operator
+from .rewriting import DOMAIN, operand, replace
 
 ROWS_AT_ONCE = 4096
+# For a table as small as that of token types, the Cast would cost more than it saves.
+FEWEST_ROWS = 16
 
 
-def narrow_embedding(model: ir.Model, lookup: ir.Node) -> None:
-    table = operand(lookup)
-    read = reader(table)
-    dtype = _narrowest(read())
-    narrow = add_lazy(model.graph, "embedding", dims(table), read, dtype)
-    rows = insert(lookup, "Gather", narrow, operand(lookup, 1), domain="")
-    if dtype != ir.DataType.FLOAT:
-        rows = insert(lookup, "Cast", rows, domain="", to=ir.DataType.FLOAT)
-    lookup.outputs[0].replace_all_uses_with(rows)
+def narrow_embeddings(model: ir.Model) -> None:
+    for lookup in lookups(model.graph):
+        table = operand(lookup)
+        if any((user.domain, user.op_type) == (DOMAIN, "Linear") for user in table.consumers()):
+            tied = add_operator(lookup, "Embedding", tokens=operand(lookup, 1), weights=table)
+            replace(lookup.outputs[0], tied.outputs[0])
+            continue
+        read = reader(table)
+        dtype = _narrowest(read()) if table_rows(lookup) >= FEWEST_ROWS else ir.DataType.FLOAT
+        op = Before(lookup)
+        narrow = add_lazy(model.graph, "embedding", dims(table), read, dtype)
+        rows = op.Gather(narrow, operand(lookup, 1))
+        if dtype != ir.DataType.FLOAT:
+            rows = op.Cast(rows, to=ir.DataType.FLOAT)
+        replace(lookup.outputs[0], rows)
 
 
 def _narrowest(table: Array) -> ir.DataType:

@@ -1,162 +1,184 @@
-"""The schemas and shape inference of the fused operators, as docs/operators.md describes them."""
+"""The fused operators: their inputs by name, and their shapes. The schemas come from C++."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 from onnx.defs import OpSchema
+
+from onnxruntime_ep_amx import _native
 
 from .rewriting import DOMAIN
 
-VERSION = 1
+OPSET = 1  # Of our domain. A graph's own version is in its CheckVersion.
 
 Dims = Sequence[int | str | None]
-Inference = Callable[["Operands"], Sequence[Dims]]
 
-ELEMENT_TYPES = {
-    "float": onnx.TensorProto.FLOAT,
-    "int64": onnx.TensorProto.INT64,
-    "int32": onnx.TensorProto.INT32,
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    optional: bool
+
+
+class Schema(NamedTuple):
+    inputs: list[Parameter]
+    outputs: list[Parameter]
+    attributes: list[Parameter]
+
+    def position(self, name: str) -> int:
+        return [parameter.name for parameter in self.inputs].index(name)
+
+
+SCHEMAS = {
+    name: Schema(*([Parameter(*parameter) for parameter in group] for group in groups))
+    for name, *groups in _native.operator_schemas()
 }
 
-SCHEMAS: list[OpSchema] = []
+
+def graph_version(pooling: str) -> int:
+    """The lowest that will do, so that older libraries go on running what they understand."""
+    return 3 if pooling == "marked" else 2
 
 
-@functools.cache
-def register_schemas() -> None:
-    """Let ONNX's checker and shape inference know the operators."""
-    for schema in SCHEMAS:
-        onnx.defs.register_schema(schema)
+def add_operator(
+    before: ir.Node, op_type: str, domain: str = DOMAIN, outputs: int = 1, **arguments: Any
+) -> ir.Node:
+    """Insert one of our operators. `arguments` are its inputs and attributes; None is left out."""
+    node = ir.node(op_type, [], domain=domain, num_outputs=outputs)
+    before.prepend(node)
+    update(node, **arguments)
+    return node
+
+
+def update(node: ir.Node, **arguments: Any) -> None:
+    """Set inputs and attributes of one of our operators, but for those that are None."""
+    schema = SCHEMAS[node.op_type]
+    attributes = {parameter.name for parameter in schema.attributes}
+    for name, argument in arguments.items():
+        if argument is None:
+            continue
+        if name in attributes:
+            node.attributes.add(ir.convenience.convert_attribute(name, argument))
+        else:
+            index = schema.position(name)
+            node.resize_inputs(max(len(node.inputs), index + 1))
+            node.replace_input_with(index, argument)
+
+
+def optional(node: ir.Node, name: str) -> ir.Value | None:
+    index = SCHEMAS[node.op_type].position(name)
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required(node: ir.Node, name: str) -> ir.Value:
+    value = optional(node, name)
+    assert value is not None
+    return value
 
 
 class Operands:
-    """A node's input shapes and attributes, by name."""
+    """A node's input shapes and attributes, by name, during shape inference."""
 
-    def __init__(self, context: Any, inputs: Sequence[str]) -> None:
-        self._context, self._inputs = context, inputs
+    def __init__(self, context: Any, schema: Schema) -> None:
+        self._context, self._schema = context, schema
 
     def has(self, name: str) -> bool:
-        return bool(self._context.has_input(self._inputs.index(name)))
+        return bool(self._context.has_input(self._schema.position(name)))
 
     def shape(self, name: str) -> Dims:
-        tensor = self._context.get_input_type(self._inputs.index(name)).tensor_type
+        tensor = self._context.get_input_type(self._schema.position(name)).tensor_type
         return [dim.dim_param or dim.dim_value or None for dim in tensor.shape.dim]
+
+    def rows(self, name: str) -> int | str | None:
+        return next(iter(self.shape(name)), None)
+
+    def width(self, name: str) -> int | str | None:
+        return next(reversed(self.shape(name)), None)
 
     def attribute(self, name: str) -> Any:
         return onnx.helper.get_attribute_value(self._context.get_attribute(name))
 
 
-def _operator(
-    name: str, inputs: str, outputs: str, attributes: str = ""
-) -> Callable[[Inference], None]:
-    """Each list is of `name:type`, where the type defaults to float and `?` marks an option."""
-
-    def parse(spelled: str) -> list[tuple[str, str, bool]]:
-        items = [(item.rstrip("?").partition(":"), item.endswith("?")) for item in spelled.split()]
-        return [(name, kind or "float", optional) for (name, _, kind), optional in items]
-
-    def parameters(spelled: str) -> list[OpSchema.FormalParameter]:
-        options = OpSchema.FormalParameterOption
-        return [
-            OpSchema.FormalParameter(
-                name,
-                f"tensor({kind})",
-                param_option=options.Optional if optional else options.Single,
-            )
-            for name, kind, optional in parse(spelled)
-        ]
-
-    def define(shapes: Inference) -> None:
-        def infer(context: Any) -> None:
-            results = shapes(Operands(context, [name for name, _, _ in parse(inputs)]))
-            for index, ((_, kind, _), dims) in enumerate(zip(parse(outputs), results, strict=True)):
-                type_proto = onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[kind], dims)
-                context.set_output_type(index, type_proto)
-
-        schema = OpSchema(
-            name,
-            DOMAIN,
-            VERSION,
-            inputs=parameters(inputs),
-            outputs=parameters(outputs),
-            attributes=[
-                OpSchema.Attribute(
-                    name, getattr(OpSchema.AttrType, kind.upper()), required=not optional
-                )
-                for name, kind, optional in parse(attributes)
-            ],
-        )
-        schema.set_type_and_shape_inference_function(infer)
-        SCHEMAS.append(schema)
-
-    return define
-
-
-@_operator(
-    "PackTokens",
-    "input_ids:int64 attention_mask:int64 position_ids:int64?",
-    "tokens:int64 positions:int64 plan:int32 rows:int64",
-    "vocab_size:int max_length:int pooling:string pad_id:int? prefix:ints? layers:int?",
-)
 def _pack_tokens(node: Operands) -> Sequence[Dims]:
     # ONNX Runtime reuses a buffer wherever two shapes have the same names, so these are new ones.
-    ids = node.shape("input_ids")
-    rows = ids if node.attribute("pooling") == b"none" else ids[:1]
-    return ["packed_tokens"], ["packed_tokens"], ["plan_size"], rows
+    tokens, rows = ["packed_tokens"], [node.rows("input_ids")]
+    if node.attribute("pooling") == b"none":
+        rows.append(node.width("input_ids"))
+    elif node.attribute("pooling") == b"marked":
+        rows = ["marked_tokens"]
+    return tokens, tokens, ["plan_size"], rows, tokens
 
 
-@_operator("RotaryTable", "positions:int64 frequencies", "rotary")
 def _rotary_table(node: Operands) -> Sequence[Dims]:
-    (half,) = node.shape("frequencies")
-    return [[*node.shape("positions"), 2 * half if isinstance(half, int) else None]]
+    half = node.rows("frequencies")
+    return [[node.rows("positions"), 2 * half if isinstance(half, int) else None]]
 
 
-@_operator(
-    "QkvProjection",
-    "x gain weights:uint8 rotary bias? q_gain? k_gain? query_rows:int64?",
-    "q kv",
-    "heads:int kv_heads:int head_dim:int epsilon",
-)
 def _qkv_projection(node: Operands) -> Sequence[Dims]:
     heads, kv_heads, head_dim = map(node.attribute, ("heads", "kv_heads", "head_dim"))
-    tokens = node.shape("x")[0]
-    queries = node.shape("query_rows")[0] if node.has("query_rows") else tokens
-    return [queries, heads * head_dim], [tokens, 2 * kv_heads * head_dim]
+    queries = node.rows("query_rows" if node.has("query_rows") else "x")
+    return [queries, heads * head_dim], [node.rows("x"), 2 * kv_heads * head_dim]
 
 
-@_operator(
-    "Attention",
-    "q kv plan:int32 query_rows:int64?",
-    "y",
-    "heads:int kv_heads:int head_dim:int scale",
-)
-def _attention(node: Operands) -> Sequence[Dims]:
-    return [node.shape("q")]
+def _gemm(bias: str) -> Callable[[Operands], Sequence[Dims]]:
+    def shapes(node: Operands) -> Sequence[Dims]:
+        # Packed weights are opaque, so only another input can tell the width.
+        widths = [node.width(name) for name in (bias, "residual") if node.has(name)]
+        return [[node.rows("x"), widths[0] if widths else None]]
+
+    return shapes
 
 
-@_operator("Linear", "x weights:uint8 bias? residual?", "y")
-def _linear(node: Operands) -> Sequence[Dims]:
-    # The blob is opaque, so only another input can tell the width.
-    widths = [node.shape(name)[-1] for name in ("bias", "residual") if node.has(name)]
-    return [[node.shape("x")[0], widths[0] if widths else None]]
+def _like(name: str) -> Callable[[Operands], Sequence[Dims]]:
+    return lambda node: [[node.rows(name), node.width(name)]]
 
 
-@_operator("GatedMlp", "x gain gate_up:uint8 down:uint8", "y", "epsilon")
-def _gated_mlp(node: Operands) -> Sequence[Dims]:
-    return [node.shape("x")]
+OUTPUT_SHAPES: dict[str, Callable[[Operands], Sequence[Dims]]] = {
+    "CheckVersion": _like("x"),
+    "PackTokens": _pack_tokens,
+    "Embedding": lambda node: [[node.rows("tokens"), None]],
+    "RotaryTable": _rotary_table,
+    "QkvProjection": _qkv_projection,
+    "Attention": _like("q"),
+    "Linear": _gemm("bias"),
+    "Mlp": _gemm("down_bias"),
+    "GatedMlp": _like("x"),
+    "RmsNorm": _like("x"),
+    "LayerNorm": _like("x"),
+    "Head": lambda node: [[node.rows("x"), node.rows("weights")]],
+    "SumTokens": lambda node: [[node.rows("rows"), node.width("x")]],
+    "UnpackTokens": lambda node: [[node.rows("rows"), node.width("rows"), node.width("x")]],
+}
 
 
-@_operator("RmsNorm", "x gain", "y", "epsilon")
-def _rms_norm(node: Operands) -> Sequence[Dims]:
-    return [node.shape("x")]
+@functools.cache
+def register_schemas() -> None:
+    """Let ONNX's checker and shape inference know the operators."""
+    for name, schema in SCHEMAS.items():
+        attributes = [
+            OpSchema.Attribute(key, getattr(OpSchema.AttrType, kind.upper()), required=not left_out)
+            for key, kind, left_out in schema.attributes
+        ]
+        inputs, outputs = ([*map(_formal, group)] for group in (schema.inputs, schema.outputs))
+        made = OpSchema(name, DOMAIN, OPSET, inputs=inputs, outputs=outputs, attributes=attributes)
+        made.set_type_and_shape_inference_function(functools.partial(_infer, name))
+        onnx.defs.register_schema(made)
 
 
-@_operator("Head", "x weights bias?", "y")
-def _head(node: Operands) -> Sequence[Dims]:
-    return [[node.shape("x")[0], node.shape("weights")[0]]]
+def _formal(parameter: Parameter) -> OpSchema.FormalParameter:
+    options = OpSchema.FormalParameterOption
+    option = options.Optional if parameter.optional else options.Single
+    return OpSchema.FormalParameter(
+        parameter.name, f"tensor({parameter.type})", param_option=option
+    )
 
 
-@_operator("UnpackTokens", "x rows:int64", "y")
-def _unpack_tokens(node: Operands) -> Sequence[Dims]:
-    return [[*node.shape("rows"), node.shape("x")[1]]]
+def _infer(op_type: str, context: Any) -> None:
+    schema = SCHEMAS[op_type]
+    shapes = OUTPUT_SHAPES[op_type](Operands(context, schema))
+    for index in range(context.get_num_outputs()):
+        dtype = ir.DataType[schema.outputs[index].type.upper()]
+        context.set_output_type(index, onnx.helper.make_tensor_type_proto(dtype, shapes[index]))

@@ -6,30 +6,30 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxruntime_ep_amx.batching import MAX_RUN_TOKENS
-from onnxruntime_ep_amx.messages import AmxError, notice
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.messages import log
 
-from .attention import fuse_attention
-from .embedding import narrow_embedding
-from .gated_mlp import fuse_gated_mlp
-from .head import fuse_head
-from .idle_nodes import remove_idle_nodes
-from .inputs import find_inputs
-from .last_layer import pool_last_layer
-from .linear import fuse_linear
-from .operators import VERSION, register_schemas
-from .padding import remove_padding
+from .building import Before
+from .constants import dims
+from .embedding import narrow_embeddings
+from .fusion.head import fuse_head
+from .fusion.input_norm import fuse_input_norm
+from .fusion.last_layer import pool_last_layer
+from .fusion.mlp import fuse_mlp
+from .fusion.residual import fuse_residual
+from .inputs import Image, Text
+from .operators import OPSET, register_schemas
+from .preparation.prepare import prepare
 from .probing import Probe
-from .qkv_projection import fuse_qkv_projection
-from .report import Report, leftovers, summarise
-from .residual import fuse_residual
-from .rewriting import DOMAIN
-from .rms_norm import fuse_rms_norm
-from .rotary import fuse_rotary
-from .shapes import trace_shapes
-from .standardize import merge_duplicates, standardize
-from .unit_length import fuse_unit_length
-from .weight_packing import WEIGHT_FORMATS, pack_weights
+from .recognition.activations import recognise_activations
+from .recognition.attention import recognise_attention
+from .recognition.gemm import recognise_gemms
+from .recognition.norms import recognise_norms, restore_head_norms
+from .recognition.unit_length import recognise_unit_length
+from .report import Report, has_pooled_last_layer, leftovers, rope_theta
+from .rewriting import DOMAIN, PADDED, nodes_of, remove_unused, replace
+from .unpadding.packing import remove_padding
+from .weight_packing import check_format, layer_starts, pack_weights
 
 DEFAULT_MAX_LENGTH = 32_768
 
@@ -40,46 +40,81 @@ def fuse(
     weights: str = "bf16",
     prefix: Sequence[int] = (),
     max_length: int = DEFAULT_MAX_LENGTH,
+    keep_output_types: bool = False,
 ) -> Report:
-    """Rewrite a standard decoder in place, into the graph of docs/operators.md.
+    """Rewrite a standard transformer in place, into the graph of docs/operators.md.
 
     `prefix` holds the ids that most rows will start with, and `max_length` is the longest row that
-    the model takes. The layers are fused all or not at all: on NotFusable, discard the model.
+    the model takes. Outputs of 16-bit floats become float32, unless `keep_output_types` is set.
+    On NotFusable, discard the model.
     """
-    if weights not in WEIGHT_FORMATS:
-        raise AmxError(f"weights must be {' or '.join(WEIGHT_FORMATS)}, not {weights!r}")
+    check_format(weights)
     graph = model.graph
     nodes_before = len(graph)
-    standardize(model)
-    inputs = find_inputs(graph)
-    declared = {value: value.shape for value in graph.inputs}
-    trace_shapes(model, inputs)
+    input_shapes = [value.shape for value in graph.inputs]
+    output_types = [value.dtype for value in graph.outputs]
     # PackTokens takes no more, so nothing longer needs probing.
-    probe = Probe(graph, inputs, min(max_length, MAX_RUN_TOKENS))
-    remove_idle_nodes(model, probe)
-    merge_duplicates(model)
+    probe = prepare(model, min(max_length, _native.MAX_RUN_TOKENS))
 
-    model.opset_imports[DOMAIN] = VERSION
-    fuse_rms_norm(model)
-    fuse_unit_length(model)
-    fuse_linear(model, probe)
-    fuse_residual(model, probe)
-    fuse_gated_mlp(model)
-    fuse_attention(model, probe)
-    fuse_rotary(model, probe)
-    fuse_qkv_projection(model)
-    remove_padding(model, probe, prefix)
-    fuse_head(model, inputs.vocab_size)
+    model.opset_imports[PADDED] = OPSET
+    recognise_norms(model, probe)
+    recognise_unit_length(model, probe)
+    recognise_gemms(model, probe)
+    attention = recognise_attention(model, probe)
+    restore_head_norms(model, probe)
+    recognise_activations(model)
+
+    pooling = remove_padding(model, probe, attention.causal, prefix)
+
+    fuse_head(model, probe)
+    fuse_mlp(model)
+    fuse_residual(model)
+    fuse_input_norm(model)
     pool_last_layer(model)
-    narrow_embedding(model, inputs.embedding)
-    pack_weights(model, weights)
 
-    common.RemoveUnusedNodesPass()(model)
+    left = Counter(node.op_type for node in leftovers(graph))
+    narrow_embeddings(model)
+    pack_weights(model, weights)
+    if keep_output_types:
+        _cast_outputs(graph, output_types)
+    common.CommonSubexpressionEliminationPass()(model)
+    remove_unused(model)
     _name_nodes(model)
-    _infer_shapes(model, declared)
-    report = summarise(graph, nodes_before, weights)
-    notice(str(report))
+    _infer_shapes(model, probe, input_shapes, any_batch=not left)
+
+    report = Report(
+        nodes_before,
+        fused=Counter(node.op_type for node in graph if node.domain == DOMAIN),
+        left=left,
+        notes=tuple(
+            f"Attention is left to ONNX Runtime in {count} of the layers, and is slower: {reason}."
+            for reason, count in attention.unfused.items()
+        ),
+        weights=weights,
+        layers=len(layer_starts(graph)),
+        takes_text=isinstance(probe.inputs, Text),
+        causal=attention.causal,
+        max_length=probe.max_length,
+        pooling=pooling,
+        rope_theta=rope_theta(graph),
+        pooled_last_layer=has_pooled_last_layer(graph),
+    )
+    log.info(str(report))
+    for note in report.notes:
+        log.warning(note)
     return report
+
+
+def _cast_outputs(graph: ir.Graph, types: list[ir.DataType | None]) -> None:
+    for value, dtype in zip(list(graph.outputs), types, strict=True):
+        if dtype and dtype != value.dtype:
+            uses = tuple(value.uses())
+            narrow = Before(graph[-1]).Cast(value, to=dtype)
+            narrow.dtype = dtype
+            replace(value, narrow)
+            for user, index in uses:
+                user.replace_input_with(index, value)
+    graph.sort()
 
 
 def _name_nodes(model: ir.Model) -> None:
@@ -95,16 +130,24 @@ def _name_nodes(model: ir.Model) -> None:
     common.NameFixPass()(model)
 
 
-def _infer_shapes(model: ir.Model, declared: dict[ir.Value, ir.Shape | None]) -> None:
+def _infer_shapes(
+    model: ir.Model, probe: Probe, declared: list[ir.Shape | None], any_batch: bool
+) -> None:
     """Replace the shapes of the sample batch by symbolic ones."""
+    graph = model.graph
+    (pack,) = nodes_of(graph, "PackTokens", domain=DOMAIN)
     # A graph that was traced for one row takes any batch, unless part of it is still there.
-    any_batch = not leftovers(model.graph)
-    for value, shape in declared.items():
+    any_batch &= len(pack.outputs) == 4
+    for value, shape in zip(graph.inputs, declared, strict=True):
         value.shape = shape
-        if any_batch and shape and shape[0] == 1:
+        if shape and isinstance(probe.inputs, Image):
+            value.shape = ir.Shape([shape[0], *probe.inputs.size])
+        elif shape and any_batch and shape[0] == 1:
             value.shape = ir.Shape(["batch", shape[1]])
-    for node in model.graph:
+    for node in graph:
         for value in node.outputs:
-            value.shape = None
+            # Packed weights do not show their width.
+            is_gemm = node.domain == DOMAIN and node.op_type in ("Embedding", "Linear", "Mlp")
+            value.shape = ir.Shape([None, dims(value)[-1]]) if is_gemm else None
     register_schemas()
     common.ShapeInferencePass(check_type=False, data_prop=False)(model)

@@ -8,12 +8,24 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from .constants import Array, reader
-from .inputs import Feeds, Inputs
-from .rewriting import NotFusable, ancestors
+from .constants import Array, dims, reader
+from .inputs import Feeds, Inputs, Text, takes_one_row
+from .rewriting import NotFusable, ancestors, operand
 
 # Smaller constants go into the model, where ONNX Runtime wants its shapes and axes.
 FEED_FROM_ELEMENTS = 1024
+
+# Every kind of padding, spelled as for `Text.feeds`.
+PROBE_ROWS = (
+    "1111111111111",
+    "1111111100000",
+    "0000111111111",
+    "0011111111000",
+    "1110011111111",
+    "1111P1111P111",
+    "11111111111PP",
+    "1000000000000",
+)
 
 
 def compile_part(
@@ -37,7 +49,8 @@ def compile_part(
             if value not in weights
         ],
     )
-    opsets = [onnx.helper.make_opsetid("", graph.opset_imports[""])]
+    domains = {"", *(node.domain for node in nodes)}
+    opsets = [onnx.helper.make_opsetid(domain, graph.opset_imports[domain]) for domain in domains]
     model = onnx.helper.make_model(part, opset_imports=opsets, ir_version=10)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -50,7 +63,7 @@ def compile_part(
 
     def run(feeds: Feeds) -> list[Array]:
         arrays = {v: feeds[v] for v in fed} | {v: reader(v)() for v in weights}
-        arrays = {value: np.ascontiguousarray(array) for value, array in arrays.items()}
+        arrays = {value: np.asarray(array, order="C") for value, array in arrays.items()}
         wrap = ort.OrtValue.ortvalue_from_numpy_with_onnx_type
         try:
             tensors = {v.name: wrap(array, int(v.dtype or 0)) for v, array in arrays.items()}
@@ -63,32 +76,82 @@ def compile_part(
 
 
 class Probe:
-    """Evaluates the weight-free parts of one graph: masks, rotary tables, bounds and scales."""
+    """Evaluates the side values of one graph: masks, positions, rotary tables and scales.
 
-    def __init__(self, graph: ir.Graph, inputs: Inputs, max_length: int) -> None:
-        self.graph, self.inputs, self.max_length = graph, inputs, max_length
+    A hidden state is computed from the embedded tokens, or from the image. Any other value is a
+    side value. `batch` and `length` are those of the sample that `dims` describes. `marks` is
+    the input that says for which tokens a language model is to give logits.
+    """
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        inputs: Inputs,
+        batch: int,
+        length: int,
+        max_length: int,
+        marks: ir.Value | None = None,
+    ) -> None:
+        self.graph, self.inputs, self.marks = graph, inputs, marks
+        self.batch, self.length, self.max_length = batch, length, max_length
         self.constant = functools.cache(self._constant)
 
-    def is_weight_free(self, value: ir.Value) -> bool:
-        """Whether `value` is computed without the embedded tokens."""
+    def is_hidden_state(self, value: ir.Value) -> bool:
         pending, seen = [value], set()
         while pending:
-            node = pending.pop().producer()
-            if node is self.inputs.embedding or (node and node.domain):
-                return False
-            if node and node not in seen:
+            value = pending.pop()
+            node = value.producer()
+            if value is self.inputs.first_state or (node and node.domain):
+                return True
+            is_input_size = node and node.op_type == "Shape" and operand(node).is_graph_input()
+            if node and node not in seen and not is_input_size:
                 seen.add(node)
                 pending += filter(None, node.inputs)
-        return True
+        return False
+
+    def is_per_token(self, value: ir.Value) -> bool:
+        """Whether `value` is [batch, length, channels]."""
+        return value.shape is not None and dims(value)[:-1] == (self.batch, self.length)
+
+    def is_per_row(self, value: ir.Value) -> bool:
+        """Whether `value` is [batch, channels]."""
+        return value.shape is not None and dims(value)[:-1] == (self.batch,)
+
+    def batches(self, long: int | None = None) -> list[Feeds]:
+        """Every kind of padding, and then one row of up to `long` tokens."""
+        if not isinstance(self.inputs, Text):
+            return [self.inputs.feeds(*["1"] * self.batch)]
+        rows = [row[: self.max_length] for row in PROBE_ROWS if "1" in row[: self.max_length]]
+        groups = [[row] for row in rows] if takes_one_row(self.inputs) else [rows]
+        if long:
+            groups.append(["1" * min(long, self.max_length)])
+        return [self.inputs.feeds(*group) for group in groups]
+
+    def attended(self, feeds: Feeds) -> Array:
+        if isinstance(self.inputs, Text):
+            attended: Array = feeds[self.inputs.mask] != 0
+            return attended
+        return np.ones((len(feeds[self.inputs.pixels]), self.length), bool)
+
+    def unscaled(self, value: ir.Value) -> tuple[ir.Value, float]:
+        """`value` as another value times a number."""
+        node = value.producer()
+        if node and node.op_type in ("Mul", "Div"):
+            for index in (1, 0) if node.op_type == "Mul" else (1,):
+                other = operand(node, 1 - index)
+                if other.shape == value.shape and (number := self.constant(operand(node, index))):
+                    inner, factor = self.unscaled(other)
+                    return inner, factor * number if node.op_type == "Mul" else factor / number
+        return value, 1.0
 
     def _constant(self, value: ir.Value) -> float | None:
         """The number that `value` holds for short and long inputs alike, if there is one."""
         if value.const_value is not None:
             results = [value.const_value.numpy()]
-        elif (value.shape and np.prod(value.shape.numpy()) != 1) or not self.is_weight_free(value):
+        elif (value.shape and np.prod(dims(value)) != 1) or self.is_hidden_state(value):
             return None
         else:
             run = compile_part(self.graph, [value])
-            results = [run(feeds)[0] for feeds in self.inputs.probe_batches(self.max_length)]
+            results = [run(feeds)[0] for feeds in self.batches(self.max_length)]
         same = all(result.size == 1 and result == results[0] for result in results)
         return float(results[0].item()) if same else None

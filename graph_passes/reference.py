@@ -1,7 +1,7 @@
 """What each fused operator computes, in standard ONNX. onnxscript runs these on numpy arrays.
 
 They differ from the kernels in two ways: weights are plain [outputs, inputs] matrices, and the
-plan shares no tokens, so that it need only hold each token's row.
+plan shares no tokens, so that it need only hold each token's row and column, and `causal`.
 """
 
 from collections.abc import Callable
@@ -16,38 +16,54 @@ Tensor = Any
 FLOAT, INT32, INT64 = int(ir.DataType.FLOAT), int(ir.DataType.INT32), int(ir.DataType.INT64)
 
 
+def check_version(x: Tensor, *, version: int) -> Tensor:
+    return op.Identity(x)
+
+
 def pack_tokens(
     ids: Tensor,
     mask: Tensor,
     positions: Tensor = None,
+    marks: Tensor = None,
     *,
     pooling: str,
     pad_id: int = -1,
+    causal: int = 1,
     **_: Any,  # The other attributes only refuse inputs, or save work.
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     shape = op.Shape(ids)
     columns = op.Range(0, op.Gather(shape, 1), 1)
-    if pooling != "none":  # A row with no attended token counts as the single token 0.
+    picks_one = pooling not in ("none", "marked")
+    if picks_one:  # A row with no attended token counts as the single token 0.
         empty = op.Equal(op.ReduceMax(mask, [1]), 0)
         ids = op.Where(empty, 0, ids)
         mask = op.Where(op.And(empty, op.Equal(columns, 0)), 1, mask)
     attended = op.Equal(mask, 1)
     positions = op.Expand(columns if positions is None else positions, shape)
     positions = op.Sub(positions, op.GatherElements(positions, op.ArgMax(mask, axis=1), axis=1))
-    if pooling != "none":
+    if picks_one:
         rank = op.Where(op.Equal(ids, pad_id), 0, columns) if pooling == "last_not_pad" else columns
-        pooled = op.ArgMax(op.Where(attended, rank, -1), axis=1)
-        attended = op.And(attended, op.LessOrEqual(columns, pooled))  # Later ones change nothing.
+        pooled = op.ArgMax(mask if pooling == "first" else op.Where(attended, rank, -1), axis=1)
+        if causal:  # Later tokens change nothing.
+            attended = op.And(attended, op.LessOrEqual(columns, pooled))
 
     kept = op.Reshape(attended, [-1])
     index = op.Reshape(op.CumSum(op.Cast(kept, to=INT64), 0, exclusive=1), shape)
     if pooling == "none":
         rows = op.Where(attended, index, -1)
+    elif pooling == "marked":
+        rows = op.Compress(index, op.Reshape(op.Equal(marks, 1), [-1]))
     else:
         rows = op.GatherND(index, pooled, batch_dims=1)
-    row = op.Expand(op.Unsqueeze(op.Range(0, op.Gather(shape, 0), 1), [1]), shape)
-    plan = op.Cast(op.Compress(row, kept), to=INT32)
-    return op.Compress(ids, kept), op.Compress(positions, kept), plan, rows
+    cells = op.Compress(op.Range(0, op.Size(ids), 1), kept)
+    length = op.Gather(shape, 1)
+    parts = op.Div(cells, length), op.Mod(cells, length), op.Add(op.Mul(cells, 0), causal)
+    plan = op.Cast(op.Concat(*parts, axis=0), to=INT32)
+    return op.Compress(ids, kept), op.Compress(positions, kept), plan, rows, cells
+
+
+def embedding(tokens: Tensor, weights: Tensor) -> Tensor:
+    return op.Gather(weights, tokens)
 
 
 def rotary_table(positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -59,7 +75,7 @@ def qkv_projection(
     x: Tensor,
     gain: Tensor,
     weights: Tensor,
-    rotary: Tensor,
+    rotary: Tensor = None,
     bias: Tensor = None,
     q_gain: Tensor = None,
     k_gain: Tensor = None,
@@ -68,15 +84,16 @@ def qkv_projection(
     heads: int,
     kv_heads: int,
     head_dim: int,
-    epsilon: float,
+    epsilon: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    product = linear(rms_norm(x, gain, epsilon=epsilon), weights, bias)
-    by_head = op.Reshape(product, [0, -1, head_dim])
+    by_head = op.Reshape(linear(_normed(x, gain, epsilon), weights, bias), [0, -1, head_dim])
     q, k, v = _split(by_head, [heads, kv_heads, kv_heads], axis=1)
-    cos, sin = _split(op.Unsqueeze(rotary, [1]), [head_dim // 2] * 2, axis=2)
 
     def rotated(x: Tensor, gain: Tensor) -> Tensor:
-        normed = x if gain is None else rms_norm(x, gain, epsilon=epsilon)
+        normed = _normed(x, gain, epsilon)
+        if rotary is None:
+            return normed
+        cos, sin = _split(op.Unsqueeze(rotary, [1]), [head_dim // 2] * 2, axis=2)
         low, high = _split(normed, [head_dim // 2] * 2, axis=2)
         return op.Concat(
             op.Sub(op.Mul(low, cos), op.Mul(high, sin)),
@@ -94,35 +111,96 @@ def attention(
     kv: Tensor,
     plan: Tensor,
     query_rows: Tensor = None,
+    buckets: Tensor = None,
+    bucket_bias: Tensor = None,
+    bucket_keys: Tensor = None,
+    bucket_queries: Tensor = None,
     *,
     heads: int,
     kv_heads: int,
     head_dim: int,
     scale: float,
+    window: int = 2**31,
 ) -> Tensor:
-    keys = op.Range(0, op.Size(plan), 1)
-    queries = op.Unsqueeze(keys if query_rows is None else query_rows, [1])
-    mask = op.And(op.Equal(op.Gather(plan, queries), plan), op.LessOrEqual(keys, queries))
+    rows, columns, causal = _split(op.Reshape(op.Cast(plan, to=INT64), [3, -1]), [1] * 3, axis=0)
 
-    # As [kv_heads, heads of one group or 1, tokens, head_dim].
-    q = op.Transpose(op.Reshape(q, [0, kv_heads, heads // kv_heads, head_dim]), perm=[1, 2, 0, 3])
-    kv = op.Transpose(op.Reshape(kv, [0, 2 * kv_heads, 1, head_dim]), perm=[1, 2, 0, 3])
-    k, v = _split(kv, [kv_heads] * 2, axis=0)
-    scores = op.Mul(op.MatMul(q, op.Transpose(k, perm=[0, 1, 3, 2])), scale)
-    mixed = op.MatMul(op.Softmax(op.Where(mask, scores, float("-inf"))), v)
-    return op.Flatten(op.Transpose(mixed, perm=[2, 0, 1, 3]))
+    def of_queries(x: Tensor) -> Tensor:
+        return op.Transpose(x if query_rows is None else op.Gather(x, query_rows, axis=1))
+
+    distance = op.Sub(columns, of_queries(columns))
+    near = op.And(op.Less(op.Abs(distance), window), op.LessOrEqual(op.Mul(distance, causal), 0))
+    seen = op.And(op.Equal(rows, of_queries(rows)), near)
+
+    # In the equations, q and k count queries and keys, h heads and c channels.
+    q = op.Reshape(q, [0, heads, head_dim])
+    groups = [head * kv_heads // heads for head in range(heads)]
+    halves = _split(op.Reshape(kv, [0, -1, head_dim]), [kv_heads] * 2, axis=1)
+    k, v = (op.Gather(half, groups, axis=1) for half in halves)
+    scores = op.Einsum(q, k, equation="qhc,khc->qkh")
+    if buckets is not None:
+        reach = op.Div(op.Size(buckets), 2)
+        bucket = op.Gather(buckets, op.Add(op.Clip(distance, op.Neg(reach), reach), reach))
+    for x, table, axis in ((q, bucket_keys, "q"), (k, bucket_queries, "k")):
+        if table is not None:
+            pairs = op.Gather(op.Reshape(table, [0, heads, head_dim]), bucket)
+            scores = op.Add(scores, op.Einsum(x, pairs, equation=f"{axis}hc,qkhc->qkh"))
+    scores = op.Mul(scores, scale)
+    if bucket_bias is not None:
+        scores = op.Add(scores, op.Gather(bucket_bias, bucket))
+    weights = op.Softmax(op.Where(op.Unsqueeze(seen, [2]), scores, float("-inf")), axis=1)
+    return op.Flatten(op.Einsum(weights, v, equation="qkh,khc->qhc"))
 
 
-def linear(x: Tensor, weights: Tensor, bias: Tensor = None, residual: Tensor = None) -> Tensor:
-    product = op.Gemm(x, weights, bias, transB=1)
-    return product if residual is None else op.Add(product, residual)
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": op.Relu,
+    "gelu": op.Gelu,
+    "gelu_tanh": lambda x: op.Gelu(x, approximate="tanh"),
+    "silu": lambda x: op.Mul(x, op.Sigmoid(x)),
+    "tanh": op.Tanh,
+}
+
+
+def linear(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor = None,
+    residual: Tensor = None,
+    *,
+    activation: str = "none",
+) -> Tensor:
+    y = ACTIVATIONS[activation](op.Gemm(x, weights, bias, transB=1))
+    return y if residual is None else op.Add(y, residual)
+
+
+def mlp(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    gain: Tensor = None,
+    up_bias: Tensor = None,
+    down_bias: Tensor = None,
+    residual: Tensor = None,
+    *,
+    activation: str,
+    epsilon: float = 0.0,
+) -> Tensor:
+    wide, width = linear(_normed(x, gain, epsilon), up, up_bias), down.shape[1]
+    if up.shape[0] == width:
+        hidden = ACTIVATIONS[activation](wide)
+    else:
+        gate, rest = _split(wide, [width] * 2, axis=1)
+        hidden = op.Mul(ACTIVATIONS[activation](gate), rest)
+    return linear(hidden, down, down_bias, residual)
 
 
 def gated_mlp(x: Tensor, gain: Tensor, gate_up: Tensor, down: Tensor, *, epsilon: float) -> Tensor:
-    product = linear(rms_norm(x, gain, epsilon=epsilon), gate_up)
-    halves = op.Reshape(product, [0, 2, -1])
-    gate, up = op.Gather(halves, 0, axis=1), op.Gather(halves, 1, axis=1)
-    return linear(op.Mul(op.Mul(gate, op.Sigmoid(gate)), up), down, None, x)
+    return mlp(x, gate_up, down, gain, residual=x, activation="silu", epsilon=epsilon)
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor = None, *, epsilon: float) -> Tensor:
+    y = rms_norm(op.Sub(x, op.ReduceMean(x, [-1])), gain, epsilon=epsilon)
+    return y if bias is None else op.Add(y, bias)
 
 
 def rms_norm(x: Tensor, gain: Tensor, *, epsilon: float) -> Tensor:
@@ -130,13 +208,21 @@ def rms_norm(x: Tensor, gain: Tensor, *, epsilon: float) -> Tensor:
     return op.Mul(op.Div(x, op.Sqrt(op.Add(mean, epsilon))), gain)
 
 
-def head(x: Tensor, weights: Tensor, bias: Tensor = None) -> Tensor:
-    return linear(x, weights, bias)
+def head(x: Tensor, weights: Tensor, bias: Tensor = None, *, activation: str = "none") -> Tensor:
+    return linear(x, weights, bias, activation=activation)
+
+
+def sum_tokens(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    return op.ReduceSum(op.Mul(unpack_tokens(x, rows), op.Unsqueeze(weights, [2])), [1], keepdims=0)
 
 
 def unpack_tokens(x: Tensor, rows: Tensor) -> Tensor:
     # Padding's index, -1, finds the row of zeros that is added at the end.
     return op.Gather(op.Pad(x, [0, 0, 1, 0]), rows)
+
+
+def _normed(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return x if gain is None else rms_norm(x, gain, epsilon=epsilon)
 
 
 def _split(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
@@ -145,13 +231,18 @@ def _split(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
 
 
 BODIES: dict[str, Callable[..., Any]] = {
+    "CheckVersion": check_version,
     "PackTokens": pack_tokens,
+    "Embedding": embedding,
     "RotaryTable": rotary_table,
     "QkvProjection": qkv_projection,
     "Attention": attention,
     "Linear": linear,
+    "Mlp": mlp,
     "GatedMlp": gated_mlp,
     "RmsNorm": rms_norm,
+    "LayerNorm": layer_norm,
     "Head": head,
+    "SumTokens": sum_tokens,
     "UnpackTokens": unpack_tokens,
 }

@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from .constants import reader
-from .rewriting import DOMAIN, made_by, operand
-from .weight_packing import exact_layers
+from .inputs import is_lookup
+from .operators import optional, required
+from .rewriting import DOMAIN, ancestors, made_by, nodes_of, operand
+from .weight_packing import wider_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,13 +18,21 @@ class Report:
     nodes_before: int
     fused: Counter[str]
     left: Counter[str]
+    notes: tuple[str, ...]  # Why something stayed unfused.
     weights: str
+    layers: int
+    takes_text: bool
+    causal: bool
+    max_length: int
+    pooling: tuple[str, ...]  # Any of first, last, last_not_pad and sum.
     rope_theta: float | None
     pooled_last_layer: bool
 
     def __str__(self) -> str:
-        exact = exact_layers(self.fused["GatedMlp"]) if self.weights != "bf16" else []
-        exception = f" (layers {', '.join(map(str, exact))} as bf16)" if exact else ""
+        exception = ""
+        if wider := wider_layers(self.weights, self.layers):
+            noun = "layers" if len(wider) > 1 else "layer"
+            exception = f" ({noun} {', '.join(map(str, wider))} as {wider[self.layers - 1]})"
         lines = [
             f"Fused {self.nodes_before:,} nodes into {_listed(self.fused)}.",
             f"Weights are packed as {self.weights}{exception}, and padding is removed.",
@@ -36,32 +46,33 @@ class Report:
         return "\n".join(lines)
 
 
-def summarise(graph: ir.Graph, nodes_before: int, weights: str) -> Report:
-    ours = [node for node in graph if node.domain == DOMAIN]
-    return Report(
-        nodes_before,
-        fused=Counter(node.op_type for node in ours),
-        left=Counter(node.op_type for node in leftovers(graph)),
-        weights=weights,
-        rope_theta=_theta(next(node for node in ours if node.op_type == "RotaryTable")),
-        pooled_last_layer=any(n.op_type == "Attention" and len(n.inputs) > 3 for n in ours),
-    )
-
-
 def leftovers(graph: ir.Graph) -> list[ir.Node]:
-    """Standard nodes, but for those that belong to a fused graph: its lookups and casts."""
+    """Standard nodes, but for those that any fused graph has: its embeddings, picks and casts."""
+    before_layers = ("CheckVersion", "PackTokens", "RotaryTable")
+    first = next(node for node in graph if node.domain and node.op_type not in before_layers)
+    embeddings = ancestors([required(first, "x")])
+    takes_text = any(is_lookup(node) for value in embeddings if (node := value.producer()))
 
     def belongs(node: ir.Node) -> bool:
+        if takes_text and node.outputs[0] in embeddings:
+            return True
         if node.op_type == "Cast":
             return any(user.domain == DOMAIN for user in node.successors())
-        return node.op_type == "Gather" and bool(made_by(operand(node, 1), "PackTokens"))
+        return node.op_type == "Gather" and bool(made_by(operand(node, 1), "PackTokens", DOMAIN))
 
     return [node for node in graph if node.domain != DOMAIN and not belongs(node)]
 
 
-def _theta(table: ir.Node) -> float | None:
+def has_pooled_last_layer(graph: ir.Graph) -> bool:
+    return any(optional(n, "query_rows") for n in nodes_of(graph, "Attention", domain=DOMAIN))
+
+
+def rope_theta(graph: ir.Graph) -> float | None:
     """Read off the highest frequencies, which RoPE scaling leaves alone or scales alike."""
-    frequencies = reader(operand(table, 1))()
+    tables = nodes_of(graph, "RotaryTable", domain=DOMAIN)
+    if len(tables) != 1:
+        return None
+    frequencies = reader(required(tables[0], "frequencies"))()
     # The power below magnifies the error of a table that was rounded to 16 bits.
     is_rounded = not (frequencies.view(np.uint32) % 2**13).any()
     step = max(1, len(frequencies) // 4) if is_rounded else 1

@@ -1,14 +1,26 @@
-"""What every pass shares: applying rules, adding nodes, and refusing a graph."""
+"""What every pass shares: applying rules, walking a graph, and refusing it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxscript.rewriter.pattern import RewriteRule, RewriteRuleSet
 
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 
-DOMAIN = "onnxruntime_ep_amx"
+DOMAIN: str = _native.DOMAIN
+# Between recognition and unpadding, our operators are in this domain. They then take
+# [batch, length, channels] and plain matrices, and lack the inputs that PackTokens gives.
+PADDED = f"{DOMAIN}.padded"
+
+ELEMENTWISE = {
+    *("Abs", "Add", "Cast", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Gelu"),
+    *("HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Log", "Max", "Min", "Mish", "Mul"),
+    *("Neg", "Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid", "Sin", "Softplus"),
+    *("Softsign", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Where"),
+}
 
 # The rewriter makes up, at run time, the `op` that a pattern is written with and its values.
 Matcher = Any
@@ -29,6 +41,7 @@ class NotFusable(AmxError):
 
     def __init__(self, reason: str, where: ir.Value | None = None) -> None:
         place = f" (at {describe(where)})" if where else ""
+        self.reason = reason
         super().__init__(f"Cannot fuse this graph: {reason}{place}")
 
 
@@ -39,17 +52,44 @@ def rewrite(model: ir.Model, *rules: Rule, commute: bool = False) -> int:
     return RewriteRuleSet(compiled, commute=commute).apply_to_model(model)
 
 
-def insert(
-    before: ir.Node, op_type: str, *inputs: ir.Value | None, domain: str = DOMAIN, **attributes: Any
-) -> ir.Value:
-    node = ir.node(op_type, inputs, attributes, domain=domain)
-    before.prepend(node)
-    return node.outputs[0]
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the users of `old`, and its name if that is an output of the graph."""
+    new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
+    for user, index in tuple(old.uses()):
+        if user is not new.producer():
+            user.replace_input_with(index, new)
+    if old.is_graph_output():
+        assert old.graph is not None
+        outputs = old.graph.outputs
+        for index, output in enumerate(outputs):
+            if output is old:
+                outputs[index] = new
+        old.name, new.name = new.name, old.name
 
 
-def made_by(value: ir.Value | None, op_type: str, domain: str = DOMAIN) -> ir.Node | None:
+def remove_unused(model: ir.Model) -> None:
+    RemoveUnusedNodesPass()(model)
+
+
+def made_by(value: ir.Value | None, op_type: str, domain: str = "") -> ir.Node | None:
     node = value.producer() if value else None
     return node if node and (node.domain, node.op_type) == (domain, op_type) else None
+
+
+def nodes_of(graph: ir.Graph, *op_types: str, domain: str = "") -> list[ir.Node]:
+    return [node for node in graph if node.domain == domain and node.op_type in op_types]
+
+
+def sole_user(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if nothing else does."""
+    users = value.consumers()
+    return users[0] if len(users) == 1 and not value.is_graph_output() else None
+
+
+def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The operands of a commutative node."""
+    yield operand(node, 0), operand(node, 1)
+    yield operand(node, 1), operand(node, 0)
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
@@ -68,6 +108,9 @@ def ancestors(values: Iterable[ir.Value], stop_at: Collection[ir.Value] = ()) ->
             found.add(value)
             if value not in stop_at and (node := value.producer()):
                 pending += filter(None, node.inputs)
+                for attribute in node.attributes.values():
+                    if attribute.type == ir.AttributeType.GRAPH:
+                        pending += list(attribute.as_graph().outputs)
     return found
 
 

@@ -7,37 +7,77 @@ from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 
 from .constants import Array, add_lazy, dims, reader
-from .rewriting import DOMAIN, operand
+from .operators import SCHEMAS, optional, required
+from .rewriting import DOMAIN, nodes_of, operand
 
-WEIGHT_FORMATS = ("bf16", "int8")
+WEIGHT_FORMATS = ("bf16", "int8", "int4")
 
-# For each operator, the inputs that it takes packed, and whether as gated.
+# For each operator, the inputs that it takes packed.
 PACKED_INPUTS = {
-    "QkvProjection": {2: False},
-    "Linear": {1: False},
-    "GatedMlp": {2: True, 3: False},
+    name: [index for index, parameter in enumerate(schema.inputs) if parameter.type == "uint8"]
+    for name, schema in SCHEMAS.items()
 }
 
 
-def exact_layers(layers: int) -> list[int]:
-    """The layers that stay bf16 in an int8 model: the first tenth and the last.
+def check_format(weights: str) -> None:
+    if weights not in WEIGHT_FORMATS:
+        raise AmxError(f"weights must be bf16, int8 or int4, not {weights!r}")
+
+
+def wider_layers(weights: str, layers: int) -> dict[int, str]:
+    """The layers that take the next wider format: the last, and in int8 the first tenth too.
 
     Their errors weigh most, since all later layers build on the first and the head reads the last.
     The last is also nearly free where it runs for the pooled tokens only.
     """
-    first = round(layers / 10)
-    return [*range(first), layers - 1] if first else []
+    if weights == "int4" and layers > 1:
+        return {layers - 1: "int8"}
+    if weights == "int8" and (first := round(layers / 10)):
+        return dict.fromkeys([*range(first), layers - 1], "bf16")
+    return {}
+
+
+def vocabulary_format(weights: str) -> str:
+    """The format of a language model's head, which every decoded token reads whole."""
+    return "bf16" if weights == "bf16" else "int8"
+
+
+def layer_starts(graph: ir.Graph) -> list[ir.Node]:
+    """One node of each layer. Where attention is not fused, that is the MLP."""
+    kinds = ("QkvProjection", "Mlp")
+    return max((nodes_of(graph, kind, domain=DOMAIN) for kind in kinds), key=len)
 
 
 def pack_weights(model: ir.Model, weights: str) -> None:
-    ours = [node for node in model.graph if node.domain == DOMAIN]
-    exact = exact_layers(sum(node.op_type == "GatedMlp" for node in ours))
-    layer = 0
-    for node in ours:
-        stored = "bf16" if layer in exact else weights
-        for index, gated in PACKED_INPUTS.get(node.op_type, {}).items():
-            node.replace_input_with(index, _packed(model.graph, node, index, stored, gated))
-        layer += node.op_type == "GatedMlp"
+    starts = layer_starts(model.graph)
+    wider = wider_layers(weights, len(starts))
+    layer, vocabulary = 0, _vocabulary_matrix(model.graph)
+    packed: dict[ir.Value, ir.Value] = {}  # A tied matrix has two readers.
+    for node in nodes_of(model.graph, *PACKED_INPUTS, domain=DOMAIN):
+        layer = starts.index(node) if node in starts else layer
+        stored = wider.get(layer, weights)
+        gated = _gated_input(node)
+        for index in PACKED_INPUTS[node.op_type]:
+            if (matrix := operand(node, index)) not in packed:
+                kind = vocabulary_format(weights) if matrix is vocabulary else stored
+                packed[matrix] = _packed(model.graph, node, index, kind, index == gated)
+            node.replace_input_with(index, packed[matrix])
+
+
+def _vocabulary_matrix(graph: ir.Graph) -> ir.Value | None:
+    """The weights of a language model's head."""
+    packings, linears = (nodes_of(graph, kind, domain=DOMAIN) for kind in ("PackTokens", "Linear"))
+    if linears and any(optional(node, "logits_mask") for node in packings):
+        return required(linears[-1], "weights")
+    return None
+
+
+def _gated_input(node: ir.Node) -> int | None:
+    """The input that holds the rows of both gate and up."""
+    if node.op_type not in ("Mlp", "GatedMlp"):
+        return None
+    up = PACKED_INPUTS[node.op_type][0]
+    return up if dims(operand(node, up))[0] != dims(required(node, "down"))[1] else None
 
 
 def _packed(graph: ir.Graph, node: ir.Node, index: int, weights: str, gated: bool) -> ir.Value:

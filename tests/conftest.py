@@ -2,18 +2,34 @@ import os
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+
+from onnxruntime_ep_amx.messages import log_to_standard_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+log_to_standard_error()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-models", action="store_true", help="also the larger published models")
 
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
-        from onnxruntime_ep_amx.runtime import available_isas
+        from onnxruntime_ep_amx.running.runtime import available_isas
 
         metafunc.parametrize("isa", available_isas(), indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the user's own exports and tuning files out of the tests. The hub's files stay."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "bindings/schemas.h"
 #include "kernels/error.h"
 #include "kernels/isa.h"
 #include "kernels/thread_pool.h"
@@ -72,13 +73,22 @@ ByteArray pack(const FloatArray& array, std::string_view format, bool gated) {
 
 std::vector<std::pair<std::string_view, std::string>> isa_report() {
   std::vector<std::pair<std::string_view, std::string>> report;
-  for (const Isa& isa : list_isas()) report.emplace_back(isa.name, isa.obstacle);
+  for (const Isa& isa : list_isas()) report.emplace_back(isa.name, isa.obstacle());
   return report;
+}
+
+// What a back end multiplies in, for each format of weights and for "attention".
+std::map<std::string_view, std::string_view> isa_types(std::string_view name) {
+  const Isa& isa = find_isa(name);
+  return {{"bf16", isa.bf16_weights_as},
+          {"int8", isa.int8_weights_as},
+          {"int4", isa.int8_weights_as},
+          {"attention", isa.attention_as}};
 }
 
 // What a session would warn of.
 std::vector<std::string> notices() {
-  const auto [isa, notice] = select_isa();
+  const auto& [isa, notice] = select_isa();
   std::vector<std::string> all{notice, load_tuning(isa.name).notice};
   std::erase(all, "");
   return all;
@@ -89,10 +99,18 @@ std::tuple<size_t, size_t, std::string_view> describe_weights(const ByteArray& a
   return {weights.columns(), weights.inputs, name_of(weights.format)};
 }
 
+FloatArray unpack(const ByteArray& array) {
+  const PackedWeights weights = as_weights(array);
+  const size_t rows = (weights.gated ? 2 : 1) * weights.outputs;
+  FloatArray plain({rows, weights.inputs});
+  for (size_t row = 0; row < rows; ++row) unpack_row(weights, row, plain.mutable_data(row));
+  return plain;
+}
+
 BlockingTuple default_blocking(const ByteArray& array, size_t rows) {
   const PackedWeights weights = as_weights(array);
-  const KernelShape kernel = select_isa().isa.backend->kernel_shape(weights.format, rows);
-  const Blocking blocking = choose_blocking({}, kernel, weights, rows);
+  const KernelShape kernel = select_isa().isa.backend()->kernel_shape(weights.format, rows);
+  const Blocking blocking = choose_blocking({}, kernel, shared_caches(), weights, rows);
   return {blocking.rows, blocking.columns, blocking.depth,
           blocking.order == LoopOrder::kWeightsStay};
 }
@@ -110,12 +128,12 @@ std::pair<std::vector<double>, FloatArray> time_products(const FloatArray& array
   require(!matrices.empty(), "there are no weights");
   const PackedWeights first = as_weights(matrices.front());
   Tuning tuning;
-  if (blocking) tuning[ProductKey::of(first, x.rows)] = as_blocking(*blocking);
+  if (blocking) tuning[GemmKey::of(first, x.rows)] = as_blocking(*blocking);
   auto product = aligned_array<FloatArray>({x.rows, first.columns()});
   const Matrix<float> out{product.mutable_data(), x.rows, first.columns()};
   std::fill(out[0], out[out.rows], 0.0F);  // Its pages are then not touched on the clock.
 
-  const Backend* backend = select_isa().isa.backend;
+  const Backend* backend = select_isa().isa.backend();
   const ThreadPool pool(threads);
   std::vector<double> seconds;
   for (const ByteArray& matrix : matrices) {
@@ -135,7 +153,7 @@ std::string updated_tuning(
   const std::string_view isa = select_isa().isa.name;
   Tuning tuning = load_tuning(isa).tuning;
   for (const auto& [weights, rows, blocking] : entries) {
-    tuning[ProductKey::of(as_weights(weights), rows)] = as_blocking(blocking);
+    tuning[GemmKey::of(as_weights(weights), rows)] = as_blocking(blocking);
   }
   return format_tuning(isa, tuning);
 }
@@ -143,11 +161,15 @@ std::string updated_tuning(
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  bind_schemas(module);
+
   module.def("pack_weights", &pack, "weights"_a, "format"_a, "gated"_a = false);
+  module.def("unpack_weights", &unpack, "packed"_a);
   module.def("packed_size", &packed_size, "outputs"_a, "inputs"_a, "format"_a, "gated"_a = false);
   module.def("describe_weights", &describe_weights, "packed"_a);
 
   module.def("isa_report", &isa_report);
+  module.def("isa_types", &isa_types, "name"_a);
   module.def("notices", &notices);
   module.def("selected_isa", [] { return select_isa().isa.name; });
 

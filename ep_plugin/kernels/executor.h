@@ -57,12 +57,15 @@ class FirstError {
 // their own tokens from one step to the next, and little crosses between their caches.
 class TaskQueue {
  public:
+  // Threads that share their caches do better side by side, all at the front.
+  enum Ends : uint8_t { kBothEnds, kFront };
+
   // A run has at most `longest` tasks, and lies within one of the groups.
-  TaskQueue(size_t groups, size_t group_size, size_t longest)
-      : count_(groups * group_size), group_size_(group_size), longest_(longest) {}
+  TaskQueue(size_t groups, size_t group_size, size_t longest, Ends ends = kBothEnds)
+      : count_(groups * group_size), group_size_(group_size), longest_(longest), ends_(ends) {}
 
   std::optional<Range> take() {
-    const bool from_front = std::this_thread::get_id() == caller_;
+    const bool from_front = ends_ == kFront || std::this_thread::get_id() == caller_;
     for (Left left = left_;;) {
       if (left.begin == left.end) return std::nullopt;
       // The runs shorten toward the end, so that the threads finish together.
@@ -99,6 +102,7 @@ class TaskQueue {
   size_t count_;
   size_t group_size_;
   size_t longest_;
+  Ends ends_;
   std::thread::id caller_ = std::this_thread::get_id();
   std::atomic<Left> left_ = Left{0, static_cast<uint32_t>(count_)};
 };

@@ -9,58 +9,75 @@
 namespace amx {
 
 // Each is defined by a backend.cc, which CMake compiles with that instruction set's flags. None may
-// be called before its obstacles are ruled out.
-#define AMX_DECLARE_BACKEND(name) \
-  namespace name {                \
-  const Backend* backend();       \
+// be called on a CPU that lacks its features. These stand in for those that a build leaves out.
+#define AMX_DECLARE_BACKEND(name)                            \
+  namespace name {                                           \
+  [[gnu::weak]] const Backend* backend() { return nullptr; } \
   }
-#if defined(__x86_64__)
-#define AMX_X86_BACKEND(name) AMX_DECLARE_BACKEND(name)
-#else
-#define AMX_X86_BACKEND(name)                  \
-  namespace name {                             \
-  const Backend* backend() { return nullptr; } \
-  }
-#endif
 
-AMX_X86_BACKEND(tiles_avx512)
-AMX_X86_BACKEND(tiles_avx2)
-AMX_X86_BACKEND(avx512)
-AMX_X86_BACKEND(avx512bw)
-AMX_X86_BACKEND(avx2)
+AMX_DECLARE_BACKEND(tiles_avx512)
+AMX_DECLARE_BACKEND(tiles_avx2)
+AMX_DECLARE_BACKEND(avx512)
+AMX_DECLARE_BACKEND(avx512bw)
+AMX_DECLARE_BACKEND(avxvnni)
+AMX_DECLARE_BACKEND(avx2)
+AMX_DECLARE_BACKEND(neonbf16)
+AMX_DECLARE_BACKEND(neondot)
 AMX_DECLARE_BACKEND(portable)
 
 namespace {
 
-Isa offer(std::string_view name, const Backend* (*backend)(), std::string obstacle) {
-  return {name, obstacle.empty() ? backend() : nullptr, std::move(obstacle)};
+// An emulator traps tile instructions only, so the vector code must be one that the host runs.
+const Backend* tile_backend() {
+  const bool wide = missing_features("avx512f avx512bw avx512dq avx512vl avx512vnni").empty() &&
+                    tiles_avx512::backend() != nullptr;
+  return wide ? tiles_avx512::backend() : tiles_avx2::backend();
 }
 
-std::string tile_obstacle() {
-  return is_set("ORT_AMX_EMULATED") ? avx2_obstacle() : amx_obstacle();
+// clang-format off
+constexpr Isa kIsas[] = {
+    // name, features, then the types for bf16 weights, int8 weights and attention
+    {"amx",      "amx_tile amx_bf16 amx_int8 avx512f avx512bw avx512dq avx512vl avx512vnni",
+                                                                  "bf16",  "int8",  "bf16",  tile_backend},
+    {"avx512",   "avx512f avx512bw avx512dq avx512vl avx512vnni", "int16", "int8",  "int16", avx512::backend},
+    {"avx512bw", "avx512f avx512bw avx512dq avx512vl",            "int16", "int16", "fp32",  avx512bw::backend},
+    {"avxvnni",  "avx2 fma bmi2 avxvnni",                         "int16", "int8",  "int16", avxvnni::backend},
+    {"avx2",     "avx2 fma bmi2",                                 "int16", "int16", "int16", avx2::backend},
+    {"neonbf16", "bf16 i8mm",                                     "bf16",  "int8",  "fp32",  neonbf16::backend},
+    {"neondot",  "asimddp",                                       "fp32",  "int8",  "fp32",  neondot::backend},
+    {"portable", "",                                              "fp32",  "fp32",  "fp32",  portable::backend},
+};
+// clang-format on
+
+std::string cpu_obstacle(const Isa& isa) {
+  const bool emulated = isa.uses_tiles() && is_set("ORT_AMX_EMULATED");
+  return missing_features(emulated ? "avx2 fma bmi2" : isa.features);
 }
 
-Isa offer_amx() {
-  const std::string obstacle = tile_obstacle();
-  // An emulator traps tile instructions only, so the vector code must be one that the host runs.
-  return offer("amx", avx512_obstacle().empty() ? tiles_avx512::backend : tiles_avx2::backend,
-               obstacle.empty() ? request_tiles() : obstacle);
+std::string all_names() {
+  std::string names;
+  for (const Isa& isa : kIsas) {
+    names += join(&isa == kIsas ? "" : &isa + 1 == std::end(kIsas) ? " or " : ", ", isa.name);
+  }
+  return names;
 }
 
 }  // namespace
 
-std::vector<Isa> list_isas() {
-  return {offer_amx(), offer("avx512", avx512::backend, avx512_obstacle()),
-          offer("avx512bw", avx512bw::backend, avx512bw_obstacle()),
-          offer("avx2", avx2::backend, avx2_obstacle()), offer("portable", portable::backend, "")};
+std::string Isa::obstacle() const {
+  std::string lacking = cpu_obstacle(*this);
+  if (!lacking.empty()) return lacking;
+  if (backend() == nullptr) return "this build leaves it out";
+  return uses_tiles() ? request_tiles() : "";
 }
 
-Isa find_isa(std::string_view name) {
-  const std::vector<Isa> isas = list_isas();
-  const auto isa = std::ranges::find(isas, name, &Isa::name);
-  require(isa != isas.end(), "ORT_AMX_ISA must be amx, avx512, avx512bw, avx2 or portable, not '",
-          name, "'");
-  require(isa->backend != nullptr, "ORT_AMX_ISA asks for ", name, ", but ", isa->obstacle);
+std::span<const Isa> list_isas() { return kIsas; }
+
+const Isa& find_isa(std::string_view name, std::string_view asker) {
+  const Isa* isa = std::ranges::find(kIsas, name, &Isa::name);
+  require(isa != std::end(kIsas), asker, " must be ", all_names(), ", not '", name, "'");
+  const std::string obstacle = isa->obstacle();
+  require(obstacle.empty(), asker, " asks for ", name, ", but ", obstacle);
   return *isa;
 }
 
@@ -68,12 +85,11 @@ Selection select_isa() {
   if (const std::string_view name = environment("ORT_AMX_ISA"); !name.empty()) {
     return {find_isa(name), {}};
   }
-  const std::vector<Isa> isas = list_isas();
-  const Isa& amx = isas.front();
-  const Isa& best =
-      *std::ranges::find_if(isas, [](const Isa& isa) { return isa.backend != nullptr; });
-  const bool refused = amx.backend == nullptr && tile_obstacle().empty();
-  return {best, refused ? join("running ", best.name, " and not amx: ", amx.obstacle) : ""};
+  const Isa* best = std::ranges::find(kIsas, "", &Isa::obstacle);
+  const Isa* best_of_cpu = std::ranges::find(kIsas, "", cpu_obstacle);
+  if (best == best_of_cpu) return {*best, {}};
+  return {*best, join("running ", best->name, " and not ", best_of_cpu->name, ": ",
+                      best_of_cpu->obstacle())};
 }
 
 }  // namespace amx

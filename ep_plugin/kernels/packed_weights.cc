@@ -1,5 +1,6 @@
 #include "kernels/packed_weights.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/error.h"
@@ -7,36 +8,39 @@
 namespace amx {
 namespace {
 
+// In the order of the enumeration.
+constexpr std::string_view kFormatNames[] = {"bf16", "int8", "int4"};
+
 WeightShape read_shape(std::span<const std::byte> bytes) {
   WeightHeader header;
   require(bytes.size() >= sizeof header, "packed weights are cut short: ", bytes.size(), " bytes");
   std::memcpy(&header, bytes.data(), sizeof header);
   require(header.magic == WeightHeader::kMagic, "the weights are not packed, or are damaged");
-  require(header.version == WeightHeader::kVersion, "packed weights have format version ",
-          header.version, ", and this library reads version ", WeightHeader::kVersion,
+  require(header.version <= WeightHeader::kVersion, "packed weights have format version ",
+          header.version, ", and this library reads up to ", WeightHeader::kVersion,
           ": upgrade onnxruntime-ep-amx");
-  require(header.format <= static_cast<uint32_t>(WeightFormat::kInt8) && header.gated <= 1,
+  const auto format = static_cast<WeightFormat>(header.format);
+  require(header.format < std::size(kFormatNames) &&
+              header.version == WeightHeader::version_of(format) && header.gated <= 1,
           "packed weights have a damaged header");
-  return {header.outputs, header.inputs, static_cast<WeightFormat>(header.format),
-          header.gated != 0};
+  return {header.outputs, header.inputs, format, header.gated != 0};
 }
 
 }  // namespace
 
 WeightFormat parse_weight_format(std::string_view name) {
-  require(name == "bf16" || name == "int8", "weights must be bf16 or int8, not '", name, "'");
-  return name == "bf16" ? WeightFormat::kBf16 : WeightFormat::kInt8;
+  const auto* found = std::ranges::find(kFormatNames, name);
+  require(found != std::end(kFormatNames), "weights must be bf16, int8 or int4, not '", name, "'");
+  return static_cast<WeightFormat>(found - kFormatNames);
 }
 
-std::string_view name_of(WeightFormat format) {
-  return format == WeightFormat::kBf16 ? "bf16" : "int8";
-}
+std::string_view name_of(WeightFormat format) { return kFormatNames[static_cast<size_t>(format)]; }
 
 WeightLayout::WeightLayout(const WeightShape& shape)
     : column_scales(sizeof(WeightHeader)),
       input_scales(column_scales + shape.columns() * sizeof(float)),
       tiles(input_scales + shape.depth() * sizeof(float)),
-      size(tiles + shape.panels() * shape.steps() * kStepBytes) {
+      size(tiles + shape.panels() * shape.steps() * shape.step_bytes()) {
   require(shape.outputs >= 1 && shape.outputs <= kMaxOutputs && shape.inputs >= 1 &&
               shape.inputs <= kMaxInputs,
           "weights have ", shape.outputs, " outputs and ", shape.inputs,

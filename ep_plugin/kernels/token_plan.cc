@@ -1,124 +1,192 @@
 #include "kernels/token_plan.h"
 
-#include <algorithm>
 #include <map>
-#include <tuple>
+#include <utility>
 
 #include "kernels/error.h"
 
 namespace amx {
 namespace {
 
-constexpr int32_t kNoToken = -1;
-// Past this, fp32 no longer tells one position from the next.
-constexpr int64_t kMaxPosition = 1 << 24;
+constexpr int64_t kPadding = -1;
 
 class TokenTree {
  public:
+  struct Token {
+    int32_t parent;
+    int64_t id;
+    int64_t position;
+    int32_t column;
+
+    auto operator<=>(const Token&) const = default;
+  };
+
   explicit TokenTree(TokenPlan& plan) : plan_(plan) {}
 
-  // The child of `parent` with this id and position, added unless one numbered `least` or more is
-  // there already.
-  int32_t child(int32_t parent, int64_t id, int64_t position, int32_t least = 0) {
-    const Edge edge{parent, id, position};
-    const auto added = static_cast<int32_t>(plan_.ids.size());
+  int32_t add(const Token& token) {
+    plan_.parents.push_back(token.parent);
+    plan_.ids.push_back(token.id);
+    plan_.positions.push_back(token.position);
+    plan_.columns.push_back(token.column);
+    return size() - 1;
+  }
+
+  int32_t find_or_add(const Token& token) {
     // Most tokens directly follow their parent, and only the others need the map.
-    const int32_t next = parent + 1;
-    if (next < added) {
-      if (next >= least &&
-          edge == Edge{plan_.parents[next], plan_.ids[next], plan_.positions[next]}) {
-        return next;
-      }
-      const auto [branch, is_new] = branches_.try_emplace(edge, added);
+    const int32_t next = std::max(token.parent + 1, 0);
+    if (next < size()) {
+      if (token == at(next)) return next;
+      const auto [branch, is_new] = branches_.try_emplace(token, size());
       if (!is_new) return branch->second;
     }
-    plan_.parents.push_back(parent);
-    plan_.ids.push_back(id);
-    plan_.positions.push_back(position);
-    return added;
+    return add(token);
   }
 
  private:
-  using Edge = std::tuple<int32_t, int64_t, int64_t>;
+  int32_t size() const { return static_cast<int32_t>(plan_.ids.size()); }
+  Token at(int32_t index) const {
+    return {plan_.parents[index], plan_.ids[index], plan_.positions[index], plan_.columns[index]};
+  }
 
   TokenPlan& plan_;
-  std::map<Edge, int32_t> branches_;
+  std::map<Token, int32_t> branches_;
 };
 
-void check(const Batch& batch, const PlanRules& rules) {
-  size_t total = 0;
-  for (size_t row = 0; row < batch.ids.rows; ++row) {
-    size_t length = 0;
-    for (size_t column = 0; column < batch.ids.columns; ++column) {
-      const int64_t attended = batch.mask[row][column];
-      if (attended == 0) continue;
-      require(attended == 1, "attention_mask[", row, ", ", column, "] is ", attended,
-              ", and must be 0 or 1");
-      const int64_t id = batch.ids[row][column];
-      require(id >= 0 && id < rules.vocab_size, "input_ids[", row, ", ", column, "] is ", id,
-              ", outside the vocabulary of ", rules.vocab_size);
-      if (batch.positions.data != nullptr) {
-        const int64_t position = batch.positions[row][column];
-        require(position >= 0 && position < kMaxPosition, "position_ids[", row, ", ", column,
-                "] is ", position, ", outside 0 to ", kMaxPosition);
-      }
-      ++length;
-    }
-    require(length <= rules.max_length, "row ", row, " has ", length,
-            " tokens, and the model's limit is ", rules.max_length);
-    total += std::max<size_t>(length, 1);
-    require(total <= kMaxRunTokens, "the batch has more than ", kMaxRunTokens,
-            " tokens, the limit for one run: split it");
-  }
+bool picks_one(Pooling pooling) { return pooling != Pooling::kNone && pooling != Pooling::kMarked; }
+
+bool is_marked(const Batch& batch, size_t row, size_t column) {
+  return batch.marks.data != nullptr && batch.marks[row][column] != 0;
 }
 
-// The attended columns of a row that its result depends on.
-std::vector<size_t> needed_columns(const Batch& batch, size_t row, const PlanRules& rules) {
-  std::vector<size_t> columns;
+int64_t position_of(const Batch& batch, size_t row, size_t column) {
+  return batch.positions.data != nullptr ? batch.positions[row][column]
+                                         : static_cast<int64_t>(column);
+}
+
+// Returns the number of attended tokens.
+size_t check_row(const Batch& batch, size_t row, const PlanRules& rules) {
+  size_t length = 0;
   for (size_t column = 0; column < batch.ids.columns; ++column) {
-    if (batch.mask[row][column] != 0) columns.push_back(column);
+    // Each message's parts are copied here, so that the loop can keep its own in registers.
+    const auto check = [&](bool fits, const char* name, int64_t value, auto... rule) {
+      if (fits) [[likely]]
+        return;
+      throw std::invalid_argument(join(name, "[", row, ", ", +column, "] is ", value, rule...));
+    };
+    const int64_t attended = batch.mask[row][column];
+    if (is_marked(batch, row, column)) {
+      const int64_t mark = batch.marks[row][column];
+      check(mark == 1 && attended != 0, "logits_mask", mark,
+            ", and must be 0, or 1 at an attended token");
+    }
+    if (attended == 0) continue;
+    check(attended == 1, "attention_mask", attended, ", and must be 0 or 1");
+    const int64_t id = batch.ids[row][column];
+    check(id >= 0 && id < rules.vocab_size, "input_ids", id, ", outside the vocabulary of ",
+          rules.vocab_size);
+    const int64_t position = position_of(batch, row, column);
+    check(position >= 0 && position < kMaxPosition, "position_ids", position, ", outside 0 to ",
+          kMaxPosition);
+    ++length;
   }
-  while (rules.pooling == Pooling::kLastNotPad && columns.size() > 1 &&
-         batch.ids[row][columns.back()] == rules.pad_id) {
-    columns.pop_back();
+  require(length <= rules.max_length, "row ", row, " has ", length,
+          " tokens, and the model's limit is ", rules.max_length);
+  return length;
+}
+
+size_t pooled_column(const Batch& batch, size_t row, const PlanRules& rules, size_t first_column) {
+  if (rules.pooling == Pooling::kFirst) return first_column;
+  const auto is_eligible = [&](size_t column) {
+    return batch.mask[row][column] != 0 &&
+           (rules.pooling != Pooling::kLastNotPad || batch.ids[row][column] != rules.pad_id);
+  };
+  size_t column = batch.ids.columns - 1;
+  while (column > first_column && !is_eligible(column)) --column;
+  return column;
+}
+
+RowStart find_row_start(const Batch& batch, size_t row, const PlanRules& rules) {
+  RowStart start;
+  start.length = check_row(batch, row, rules);
+  if (start.length == 0) return start;
+  const int64_t* mask = batch.mask[row];
+  const auto first = static_cast<size_t>(std::find(mask, mask + batch.ids.columns, 1) - mask);
+  start.first_column = first;
+  start.end_column = batch.ids.columns;
+  size_t wanted = first;
+  if (picks_one(rules.pooling)) {
+    wanted = start.pooled_column = pooled_column(batch, row, rules, first);
+    if (rules.causal) start.end_column = wanted + 1;
+  } else {
+    while (wanted < start.end_column && !is_marked(batch, row, wanted)) ++wanted;
   }
-  return columns;
+  if (!rules.can_reuse()) return start;
+
+  const int64_t shift = position_of(batch, row, first) - static_cast<int64_t>(first);
+  size_t end = first;
+  while (end < start.end_column && mask[end] != 0 &&
+         position_of(batch, row, end) == static_cast<int64_t>(end) + shift) {
+    ++end;
+  }
+  start.ids = {batch.ids[row] + first, end - first};
+  start.reusable = std::min(end, wanted) - first;
+  return start;
+}
+
+void check_run_size(size_t tokens) {
+  require(tokens <= kMaxRunTokens, "the batch has more than ", kMaxRunTokens,
+          " tokens, the limit for one run: split it");
 }
 
 }  // namespace
 
-TokenPlan plan_tokens(const Batch& batch, const PlanRules& rules, bool prefix_is_cached) {
-  check(batch, rules);
-  const bool pooled = rules.pooling != Pooling::kNone;
-  const auto cached = static_cast<int32_t>(prefix_is_cached ? rules.prefix.size() : 0);
+std::vector<RowStart> find_row_starts(const Batch& batch, const PlanRules& rules) {
+  require(std::cmp_less_equal(batch.ids.columns, kMaxPosition), "input_ids has ", batch.ids.columns,
+          " columns, and the limit is ", kMaxPosition);
+  check_run_size(batch.ids.rows);  // Even an empty row counts as a token.
+  std::vector<RowStart> starts(batch.ids.rows);
+  for (size_t row = 0; row < starts.size(); ++row) starts[row] = find_row_start(batch, row, rules);
+  return starts;
+}
+
+TokenPlan plan_tokens(const Batch& batch, const PlanRules& rules, std::span<const RowStart> starts,
+                      std::span<const int64_t> prefix) {
+  size_t uncached = 0;
+  for (const RowStart& start : starts) uncached += std::max<size_t>(start.length - start.cached, 1);
+  check_run_size(uncached);
+  const bool picks = picks_one(rules.pooling);
   TokenPlan plan;
-  plan.cached = cached;
-  plan.rows.assign(pooled ? batch.ids.rows : batch.ids.rows * batch.ids.columns, kNoToken);
+  if (rules.pooling == Pooling::kNone)
+    plan.rows.assign(starts.size() * batch.ids.columns, kPadding);
 
   TokenTree tree(plan);
-  for (int32_t i = 0; i < std::ssize(rules.prefix); ++i) tree.child(i - 1, rules.prefix[i], i);
+  for (int32_t i = 0; i < std::ssize(prefix); ++i) tree.add({i - 1, prefix[i], i, i});
+  const auto place = [&](const TokenTree::Token& token, size_t cell) {
+    if (rules.share) return tree.find_or_add(token);
+    plan.cells.push_back(static_cast<int64_t>(cell));
+    return tree.add(token);
+  };
 
-  for (size_t row = 0; row < batch.ids.rows; ++row) {
-    const std::vector<size_t> columns = needed_columns(batch, row, rules);
-    const auto position = [&](size_t column) {
-      return batch.positions.data != nullptr ? batch.positions[row][column]
-                                             : static_cast<int64_t>(column);
-    };
-    int32_t token = kNoToken;
-    for (const size_t column : columns) {
-      // The cache holds keys and values only, so a pooled token cannot come from it.
-      token = tree.child(token, batch.ids[row][column], position(column) - position(columns[0]),
-                         column == columns.back() ? cached : 0);
-      if (!pooled) plan.rows[row * batch.ids.columns + column] = token;
+  for (size_t row = 0; row < starts.size(); ++row) {
+    const RowStart& start = starts[row];
+    const size_t first_cell = row * batch.ids.columns;
+    if (start.length == 0 && picks) plan.rows.push_back(place({kNoParent, 0, 0, 0}, first_cell));
+    int32_t token = start.parent;
+    for (size_t column = start.first_column + start.cached; column < start.end_column; ++column) {
+      if (batch.mask[row][column] == 0) continue;
+      token = place({token, batch.ids[row][column],
+                     position_of(batch, row, column) - position_of(batch, row, start.first_column),
+                     static_cast<int32_t>(column - start.first_column)},
+                    first_cell + column);
+      plan.paths.push_back(token);
+      if (rules.pooling == Pooling::kNone) {
+        plan.rows[first_cell + column] = token;
+      } else if (picks ? column == start.pooled_column : is_marked(batch, row, column)) {
+        plan.rows.push_back(token);
+      }
     }
-    if (pooled) {
-      plan.rows[row] = (columns.empty() ? tree.child(kNoToken, 0, 0, cached) : token) - cached;
-    }
+    plan.path_bounds.push_back(plan.paths.size());
   }
-
-  plan.ids.erase(plan.ids.begin(), plan.ids.begin() + cached);
-  plan.positions.erase(plan.positions.begin(), plan.positions.begin() + cached);
-  plan.parents.erase(plan.parents.begin(), plan.parents.begin() + cached);
   return plan;
 }
 

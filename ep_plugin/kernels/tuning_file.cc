@@ -29,7 +29,7 @@ Tuning::value_type parse_entry(const std::string& line) {
   std::istringstream words(line);
   std::string format;
   std::string order;
-  ProductKey key{};
+  GemmKey key{};
   Blocking blocking;
   words >> format >> key.columns >> key.inputs >> key.rows;
   words >> blocking.rows >> blocking.columns >> blocking.depth >> order;

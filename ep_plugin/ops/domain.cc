@@ -1,17 +1,13 @@
 #include "ops/domain.h"
 
-#include "ops/attention.h"
-#include "ops/gated_mlp.h"
-#include "ops/head.h"
-#include "ops/linear.h"
-#include "ops/pack_tokens.h"
-#include "ops/qkv_projection.h"
-#include "ops/rms_norm.h"
-#include "ops/rotary_table.h"
-#include "ops/unpack_tokens.h"
+#include "ops/operators.h"
 
 namespace amx {
 namespace {
+
+OrtCustomOpInputOutputCharacteristic characteristic(const Port& port) {
+  return port.presence == kOptional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
+}
 
 // An operator class, as ONNX Runtime wants it, for one execution provider.
 template <class Op>
@@ -30,11 +26,13 @@ class Registration : public OrtCustomOp {
     GetInputType = [](const OrtCustomOp*, size_t i) { return Op::kInputs[i].type; };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
     GetInputCharacteristic = [](const OrtCustomOp*, size_t i) {
-      return Op::kInputs[i].presence == kOptional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
+      return characteristic(Op::kInputs[i]);
     };
     GetOutputTypeCount = [](const OrtCustomOp*) { return std::size(Op::kOutputs); };
     GetOutputType = [](const OrtCustomOp*, size_t i) { return Op::kOutputs[i].type; };
-    GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetOutputCharacteristic = [](const OrtCustomOp*, size_t i) {
+      return characteristic(Op::kOutputs[i]);
+    };
 
     CreateKernelV2 = [](const OrtCustomOp*, const OrtApi*, const OrtKernelInfo* info, void** op) {
       return guarded(Op::kName, [&] { *op = new Op(Attributes(info)); });
@@ -50,30 +48,22 @@ class Registration : public OrtCustomOp {
   const char* provider_;
 };
 
-template <class... Ops>
-struct Domain {
-  static OrtCustomOpDomain* make() {
-    Ort::CustomOpDomain domain(kDomainName);
-    (add<Ops>(domain), ...);
-    return domain.release();
-  }
-
-  template <class Op>
-  static void add(Ort::CustomOpDomain& domain) {
+OrtCustomOpDomain* make_domain() {
+  Ort::CustomOpDomain domain(kDomainName);
+  for_each_operator([&]<class Op> {
     static const Registration<Op> on_cpu("CPUExecutionProvider");
     static const Registration<Op> on_ours(kProviderName);
     domain.Add(&on_cpu);
     domain.Add(&on_ours);
-  }
-};
+  });
+  return domain.release();
+}
 
 }  // namespace
 
 OrtCustomOpDomain* operator_domain() {
   // Never freed, as a session may outlive any owner.
-  static OrtCustomOpDomain* const domain =
-      Domain<PackTokens, RotaryTable, QkvProjection, Attention, Linear, GatedMlp, RmsNorm, Head,
-             UnpackTokens>::make();
+  static OrtCustomOpDomain* const domain = make_domain();
   return domain;
 }
 

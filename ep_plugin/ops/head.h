@@ -10,21 +10,25 @@ class Head {
   enum Input : uint8_t { kX, kWeights, kBias };
   static constexpr Port kInputs[] = {{"x"}, {"weights"}, {"bias", kFloat, kOptional}};
   static constexpr Port kOutputs[] = {{"y"}};
+  static constexpr Attribute kAttributes[] = {{"activation", AttributeType::kString, kOptional}};
 
-  explicit Head(const Attributes& attributes) : machine_(attributes.machine()) {}
+  explicit Head(const Attributes& attributes)
+      : machine_(attributes.machine()), activation_(attributes.activation()) {}
 
   void compute(const Call& call) const {
     const auto x = call.matrix(kX);
     const auto weights = call.matrix(kWeights, Call::kAny, x.columns);
-    machine_.run(HeadJob{.x = x,
-                         .weights = weights,
-                         .bias = call.vector(kBias, weights.rows).data(),
-                         .out = call.output_matrix(0, x.rows, weights.rows)},
-                 call.context());
+    machine_->run(HeadJob{.x = x,
+                          .weights = weights,
+                          .bias = call.vector(kBias, weights.rows).data(),
+                          .activation = activation_,
+                          .out = call.output_matrix(0, x.rows, weights.rows)},
+                  call.context());
   }
 
  private:
-  Machine machine_;
+  std::shared_ptr<const Machine> machine_;
+  Activation activation_;
 };
 
 }  // namespace amx

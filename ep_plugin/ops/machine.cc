@@ -1,15 +1,16 @@
 #include "ops/machine.h"
 
+#include <map>
 #include <mutex>
 #include <set>
 
-#include "kernels/isa.h"
 #include "kernels/tuning_file.h"
+#include "ops/domain.h"
 
 namespace amx {
 namespace {
 
-// Every node would have the same to say.
+// Every session would have the same to say.
 void warn_once(const Ort::Logger& logger, const std::string& message) {
   static std::mutex mutex;
   static std::set<std::string> said;
@@ -19,16 +20,42 @@ void warn_once(const Ort::Logger& logger, const std::string& message) {
   }
 }
 
+// A session has a logger of its own, which is all that a node of the CPU provider can know it by.
+std::shared_ptr<const Machine> machine_of_session(const OrtLogger* logger) {
+  static std::mutex mutex;
+  static std::map<const OrtLogger*, std::weak_ptr<const Machine>> sessions;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<const Machine> machine = sessions[logger].lock();
+  if (!machine) {
+    std::erase_if(sessions, [](const auto& session) { return session.second.expired(); });
+    sessions[logger] = machine = std::make_shared<const Machine>(select_isa(), Ort::Logger(logger));
+  }
+  return machine;
+}
+
 }  // namespace
 
-Machine::Machine(const Ort::Logger& logger) {
-  const auto [isa, notice] = select_isa();
-  backend_ = isa.backend;
-  if (!notice.empty()) warn_once(logger, notice);
+std::shared_ptr<const Machine> Machine::of_node(const OrtKernelInfo* node) {
+  const OrtEp* provider = nullptr;
+  // It fails for the CPU provider, which is no plugin.
+  const Ort::Status ignored(Ort::GetEpApi().KernelInfo_GetEp(node, &provider));
+  if (provider != nullptr && std::string_view(provider->GetName(provider)) == kProviderName) {
+    return static_cast<const MachineOwner*>(provider)->machine;
+  }
+  const OrtLogger* logger = nullptr;
+  Ort::ThrowOnError(Ort::GetApi().KernelInfo_GetLogger(node, &logger));
+  return machine_of_session(logger);
+}
 
-  LoadedTuning loaded = load_tuning(isa.name);
+Machine::Machine(const Selection& selection, const Ort::Logger& logger)
+    : isa_(&selection.isa), backend_(isa_->backend()) {
+  LoadedTuning loaded = load_tuning(isa_->name);
   tuning_ = std::move(loaded.tuning);
-  if (!loaded.notice.empty()) warn_once(logger, loaded.notice);
+  for (const std::string& notice : {selection.notice, loaded.notice}) {
+    if (notice.empty()) continue;
+    notices_.push_back(notice);
+    warn_once(logger, notice);
+  }
 }
 
 }  // namespace amx

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/cache_api.h"
+
 namespace amx {
 namespace {
 
@@ -36,9 +38,32 @@ Heads Attributes::heads() const {
   const Heads heads{count("heads"), count("kv_heads"), count("head_dim")};
   require(heads.queries % heads.keys == 0, "heads (", heads.queries,
           ") must be a multiple of kv_heads (", heads.keys, ")");
-  require(heads.size % 2 == 0, "head_dim is ", heads.size, ", and must be even");
   return heads;
 }
+
+bool Attributes::flag(const char* name, bool otherwise) const {
+  const int64_t value = find<int64_t>(name).value_or(otherwise);
+  require(value == 0 || value == 1, "attribute ", name, " is ", value, ", and must be 0 or 1");
+  return value == 1;
+}
+
+Activation Attributes::activation() const {
+  // In the order of the enumeration.
+  constexpr std::string_view kNames[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh"};
+  const std::string name = find<std::string>("activation").value_or("none");
+  const auto* found = std::ranges::find(kNames, name);
+  require(found != std::end(kNames),
+          "activation must be none, relu, gelu, gelu_tanh, silu or tanh, not '", name, "'");
+  return static_cast<Activation>(found - kNames);
+}
+
+std::optional<float> Attributes::epsilon() const {
+  return find<float>("epsilon") ? std::optional(magnitude("epsilon")) : std::nullopt;
+}
+
+std::shared_ptr<const Machine> Attributes::machine() const { return Machine::of_node(info_); }
+
+std::shared_ptr<KvCache> Attributes::cache() const { return cache_of_node(info_); }
 
 bool Call::has(size_t input) const {
   const bool present = input < context_.GetInputCount() && context_.GetInput(input) != nullptr;
@@ -67,9 +92,24 @@ PackedWeights Call::weights(size_t input, bool gated) const {
   return weights;
 }
 
+Norm Call::norm(size_t gain, size_t size, std::optional<float> epsilon) const {
+  require(epsilon || !has(gain), inputs_[gain].name, " needs the attribute epsilon");
+  return {vector(gain, size).data(), epsilon.value_or(0)};
+}
+
+Matrix<const int64_t> Call::cell_rows(size_t input, size_t rows) const {
+  const auto indices = matrix<int64_t>(input);
+  for (const int64_t row : std::span(indices.data, indices.rows * indices.columns)) {
+    require(row == -1 || static_cast<size_t>(row) < rows, inputs_[input].name, " holds ", row,
+            ", and x has ", rows);
+  }
+  return indices;
+}
+
 std::span<const int64_t> Call::row_indices(size_t input, size_t rows) const {
   const std::span<const int64_t> indices = vector<int64_t>(input);
-  require(!has(input) || !indices.empty(), inputs_[input].name, " is empty");
+  static constexpr int64_t kNeverRead = 0;
+  if (has(input) && indices.empty()) return {&kNeverRead, 0};
   for (const int64_t index : indices) {
     require(static_cast<size_t>(index) < rows, inputs_[input].name, " holds ", index,
             ", and there are ", rows, " rows");

@@ -1,13 +1,15 @@
 // What an operator is written with. An operator is a class with
 //
-//   kName, and the Ports kInputs and kOutputs;
+//   its schema: kName, the Ports kInputs and kOutputs, and kAttributes;
 //   a constructor from Attributes;
 //   void compute(const Call&) const;   which many threads may call at once
 //
 // It reports bad input by throwing. docs/operators.md is the specification.
 #pragma once
 
+#include <array>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -17,6 +19,8 @@
 #include "ops/ort.h"
 
 namespace amx {
+
+class KvCache;
 
 inline constexpr auto kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 inline constexpr auto kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
@@ -30,6 +34,19 @@ struct Port {
   ONNXTensorElementDataType type = kFloat;
   Presence presence = kRequired;
 };
+
+enum class AttributeType : uint8_t { kFloat, kInt, kInts, kString };
+
+struct Attribute {
+  const char* name;
+  AttributeType type;
+  Presence presence = kRequired;
+};
+
+inline constexpr Attribute kHeadsAttribute{"heads", AttributeType::kInt};
+inline constexpr Attribute kKvHeadsAttribute{"kv_heads", AttributeType::kInt};
+inline constexpr Attribute kHeadDimAttribute{"head_dim", AttributeType::kInt};
+inline constexpr std::array<Attribute, 0> kNoAttributes{};
 
 class Attributes {
  public:
@@ -58,9 +75,13 @@ class Attributes {
 
   size_t count(const char* name) const;     // at least 1
   float magnitude(const char* name) const;  // finite, and not negative
+  bool flag(const char* name, bool otherwise) const;
   Heads heads() const;
+  Activation activation() const;  // none, if absent
+  std::optional<float> epsilon() const;
 
-  Machine machine() const { return Machine(Ort::Logger(info_.GetLogger())); }
+  std::shared_ptr<const Machine> machine() const;
+  std::shared_ptr<KvCache> cache() const;  // the session's, or null
 
  private:
   Ort::ConstKernelInfo info_;
@@ -77,6 +98,7 @@ class Call {
   OrtKernelContext* context() const { return context_.GetOrtKernelContext(); }
 
   bool has(size_t input) const;
+  bool wants(size_t output) const { return output < context_.GetOutputCount(); }
 
   template <class T = float>
   Matrix<const T> matrix(size_t input, size_t rows = kAny, size_t columns = kAny) const {
@@ -93,7 +115,13 @@ class Call {
 
   PackedWeights weights(size_t input, bool gated = false) const;
 
-  // Indices into `rows` rows; not empty, if present.
+  // RMSNorm with this gain, if it is given.
+  Norm norm(size_t gain, size_t size, std::optional<float> epsilon) const;
+
+  // A batch's indices into `rows` rows, with -1 for padding.
+  Matrix<const int64_t> cell_rows(size_t input, size_t rows) const;
+
+  // Indices into `rows` rows. Their data is null only if the input is absent.
   std::span<const int64_t> row_indices(size_t input, size_t rows) const;
 
   template <class T = float>

@@ -4,31 +4,69 @@
 #include <string>
 
 #include "kernels/token_plan.h"
+#include "ops/cache_api.h"
+#include "ops/fixed_prefix.h"
 #include "ops/operator.h"
 #include "ops/plan_tensor.h"
-#include "ops/prefix_cache.h"
 
 namespace amx {
 
 class PackTokens {
  public:
   static constexpr const char* kName = "PackTokens";
-  enum Input : uint8_t { kIds, kMask, kPositionIds };
-  enum Output : uint8_t { kTokens, kPositions, kPlan, kRows };
-  static constexpr Port kInputs[] = {
-      {"input_ids", kInt64}, {"attention_mask", kInt64}, {"position_ids", kInt64, kOptional}};
-  static constexpr Port kOutputs[] = {
-      {"tokens", kInt64}, {"positions", kInt64}, {"plan", kInt32}, {"rows", kInt64}};
+  enum Input : uint8_t { kIds, kMask, kPositionIds, kLogitsMask };
+  enum Output : uint8_t { kTokens, kPositions, kPlan, kRows, kCells };
+  static constexpr Port kInputs[] = {{"input_ids", kInt64},
+                                     {"attention_mask", kInt64},
+                                     {"position_ids", kInt64, kOptional},
+                                     {"logits_mask", kInt64, kOptional}};
+  static constexpr Port kOutputs[] = {{"tokens", kInt64},
+                                      {"positions", kInt64},
+                                      {"plan", kInt32},
+                                      {"rows", kInt64},
+                                      {"cells", kInt64, kOptional}};
+  static constexpr Attribute kAttributes[] = {
+      {"vocab_size", AttributeType::kInt},         {"max_length", AttributeType::kInt},
+      {"pooling", AttributeType::kString},         {"pad_id", AttributeType::kInt, kOptional},
+      {"prefix", AttributeType::kInts, kOptional}, {"layers", AttributeType::kInt, kOptional},
+      {"causal", AttributeType::kInt, kOptional},  {"share", AttributeType::kInt, kOptional}};
 
   explicit PackTokens(const Attributes& attributes)
       : rules_(read_rules(attributes)),
-        prefix_(rules_.prefix.empty() ? 0 : attributes.count("layers")) {}
+        prefix_(read_prefix(attributes, rules_)),
+        cache_(attributes.cache()) {
+    if (cache_) cache_->add_planner(rules_);
+  }
 
   void compute(const Call& call) const {
+    require(call.has(kLogitsMask) == (rules_.pooling == Pooling::kMarked),
+            "logits_mask and the pooling 'marked' need each other");
     const Batch batch = read_batch(call);
-    const TokenPlan plan = plan_tokens(batch, rules_, prefix_.complete());
-    const PlanTensor tensor{prefix_.id(), static_cast<int32_t>(plan.cached),
-                            static_cast<int32_t>(rules_.prefix.size() - plan.cached), plan.parents};
+    std::vector<RowStart> starts = find_row_starts(batch, rules_);
+    PagePlan pages;
+    TokenPlan plan;
+    int32_t prefix_id = 0;
+    std::span<const int64_t> to_cache;
+    if (KvCache::Run* run = cached_run()) {
+      run->read(starts, pages);
+      plan = plan_tokens(batch, rules_, starts);
+      run->write(starts, plan, prefix_.ids(), pages);
+    } else {
+      if (!prefix_.ids().empty()) {
+        prefix_id = prefix_.id();
+        if (prefix_.complete()) {
+          prefix_.read(starts, pages);
+        } else {
+          to_cache = prefix_.ids();
+        }
+      }
+      plan = plan_tokens(batch, rules_, starts, to_cache);
+    }
+    const PlanTensor tensor{prefix_id,         static_cast<int32_t>(to_cache.size()),
+                            rules_.causal,     pages.starts,
+                            pages.block_table, pages.stores,
+                            pages.copies,      plan.parents,
+                            plan.columns};
 
     std::ranges::copy(plan.ids, call.output<int64_t>(kTokens, {plan.ids.size()}));
     std::ranges::copy(plan.positions, call.output<int64_t>(kPositions, {plan.ids.size()}));
@@ -36,32 +74,53 @@ class PackTokens {
     std::ranges::copy(plan.rows,
                       rules_.pooling == Pooling::kNone
                           ? call.output<int64_t>(kRows, {batch.ids.rows, batch.ids.columns})
-                          : call.output<int64_t>(kRows, {batch.ids.rows}));
+                          : call.output<int64_t>(kRows, {plan.rows.size()}));
+    if (call.wants(kCells)) {
+      require(!rules_.share, "a shared token has no one cell: the output cells needs share = 0");
+      std::ranges::copy(plan.cells, call.output<int64_t>(kCells, {plan.cells.size()}));
+    }
   }
 
  private:
   static Pooling parse_pooling(const std::string& name) {
+    if (name == "first") return Pooling::kFirst;
     if (name == "last") return Pooling::kLast;
     if (name == "last_not_pad") return Pooling::kLastNotPad;
-    require(name == "none", "pooling must be last, last_not_pad or none, not '", name, "'");
+    if (name == "marked") return Pooling::kMarked;
+    require(name == "none", "pooling must be first, last, last_not_pad, marked or none, not '",
+            name, "'");
     return Pooling::kNone;
   }
 
   static PlanRules read_rules(const Attributes& attributes) {
-    PlanRules rules{
-        .vocab_size = static_cast<int64_t>(attributes.count("vocab_size")),
-        .max_length = attributes.count("max_length"),
-        .pooling = parse_pooling(attributes.get<std::string>("pooling")),
-        .prefix = attributes.find<std::vector<int64_t>>("prefix").value_or(std::vector<int64_t>())};
+    PlanRules rules{.vocab_size = static_cast<int64_t>(attributes.count("vocab_size")),
+                    .max_length = attributes.count("max_length"),
+                    .pooling = parse_pooling(attributes.get<std::string>("pooling")),
+                    .causal = attributes.flag("causal", true)};
+    rules.share = attributes.flag("share", rules.causal);
+    require(rules.causal || !rules.share, "rows can share tokens only under a causal mask");
     if (rules.pooling == Pooling::kLastNotPad) rules.pad_id = attributes.get<int64_t>("pad_id");
-    require(rules.prefix.empty() || rules.pooling != Pooling::kNone, "a prefix needs pooling");
-    require(rules.prefix.size() <= std::min(rules.max_length, kMaxRunTokens),
+    return rules;
+  }
+
+  static FixedPrefix read_prefix(const Attributes& attributes, const PlanRules& rules) {
+    auto ids = attributes.find<std::vector<int64_t>>("prefix").value_or(std::vector<int64_t>());
+    if (ids.empty()) return {{}, 0};
+    require(rules.share, "a prefix needs rows that share tokens");
+    require(rules.pooling != Pooling::kNone, "a prefix needs pooling");
+    require(ids.size() <= std::min(rules.max_length, kMaxRunTokens),
             "the prefix is longer than max_length");
-    for (const int64_t id : rules.prefix) {
+    for (const int64_t id : ids) {
       require(id >= 0 && id < rules.vocab_size, "the prefix holds ", id,
               ", outside the vocabulary of ", rules.vocab_size);
     }
-    return rules;
+    return {std::move(ids), attributes.count("layers")};
+  }
+
+  // A cache that is too small for the fixed prefix would be worse than none.
+  KvCache::Run* cached_run() const {
+    KvCache::Run* run = current_run(cache_.get());
+    return run != nullptr && cache_->stats().capacity >= prefix_.ids().size() ? run : nullptr;
   }
 
   static Batch read_batch(const Call& call) {
@@ -69,7 +128,8 @@ class PackTokens {
     require(ids.rows > 0 && ids.columns > 0, "input_ids is empty: its shape is [", ids.rows, ", ",
             ids.columns, "]");
     Batch batch{ids, call.matrix<int64_t>(kMask, ids.rows, ids.columns),
-                call.matrix<int64_t>(kPositionIds, Call::kAny, ids.columns)};
+                call.matrix<int64_t>(kPositionIds, Call::kAny, ids.columns),
+                call.matrix<int64_t>(kLogitsMask, ids.rows, ids.columns)};
     if (batch.positions.rows == 1) {
       batch.positions.stride = 0;  // One row serves all.
     } else {
@@ -79,7 +139,8 @@ class PackTokens {
   }
 
   PlanRules rules_;
-  PrefixProgress prefix_;
+  FixedPrefix prefix_;
+  std::shared_ptr<KvCache> cache_;
 };
 
 }  // namespace amx

@@ -12,6 +12,7 @@ class RotaryTable {
   enum Input : uint8_t { kPositions, kFrequencies };
   static constexpr Port kInputs[] = {{"positions", kInt64}, {"frequencies"}};
   static constexpr Port kOutputs[] = {{"rotary"}};
+  static constexpr auto kAttributes = kNoAttributes;
 
   explicit RotaryTable(const Attributes& /*attributes*/) {}
 

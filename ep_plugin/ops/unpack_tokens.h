@@ -12,16 +12,15 @@ class UnpackTokens {
   enum Input : uint8_t { kX, kRows };
   static constexpr Port kInputs[] = {{"x"}, {"rows", kInt64}};
   static constexpr Port kOutputs[] = {{"y"}};
+  static constexpr auto kAttributes = kNoAttributes;
 
   explicit UnpackTokens(const Attributes& /*attributes*/) {}
 
   static void compute(const Call& call) {
     const auto x = call.matrix(kX);
-    const auto rows = call.matrix<int64_t>(kRows);
+    const auto rows = call.cell_rows(kRows, x.rows);
     float* out = call.output(0, {rows.rows, rows.columns, x.columns});
     for (const int64_t row : std::span(rows.data, rows.rows * rows.columns)) {
-      require(row == -1 || static_cast<size_t>(row) < x.rows, "rows holds ", row, ", and x has ",
-              x.rows);
       out = row == -1 ? std::fill_n(out, x.columns, 0.0F) : std::copy_n(x[row], x.columns, out);
     }
   }

@@ -135,4 +135,14 @@ ActivationMatch match_activation(Ort::ConstValueInfo x) {
   return {};
 }
 
+ActivationMatch match_biased_activation(Ort::ConstNode node) {
+  const std::string kind = kind_of(node);
+  const Activation activation = kind == "com.microsoft.BiasGelu"   ? Activation::kGelu
+                                : kind == "com.microsoft.FastGelu" ? Activation::kGeluTanh
+                                                                   : Activation::kNone;
+  const auto* known = std::ranges::find(kKnown, activation, &Known::activation);
+  if (known == std::end(kKnown) || node.GetInputs().size() != 2) return {};
+  return {activation, known->name, {node}};
+}
+
 }  // namespace amx

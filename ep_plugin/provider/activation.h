@@ -18,4 +18,7 @@ struct ActivationMatch {
 // The activation that `x` goes through, if nothing else reads `x` or a value along the way.
 ActivationMatch match_activation(Ort::ConstValueInfo x);
 
+// The activation of a node that adds a bias first, as ONNX Runtime's optimizer leaves them.
+ActivationMatch match_biased_activation(Ort::ConstNode node);
+
 }  // namespace amx

@@ -24,10 +24,10 @@ OrtStatus* offer_cpu(OrtEpFactory* self, const OrtHardwareDevice* const* devices
 }
 
 OrtStatus* create_provider(OrtEpFactory*, const OrtHardwareDevice* const*,
-                           const OrtKeyValuePairs* const*, size_t, const OrtSessionOptions*,
+                           const OrtKeyValuePairs* const*, size_t, const OrtSessionOptions* session,
                            const OrtLogger* logger, OrtEp** provider) noexcept {
   return guarded(kProviderName,
-                 [&] { *provider = std::make_unique<Provider>(Ort::Logger(logger)).release(); });
+                 [&] { *provider = std::make_unique<Provider>(session, logger).release(); });
 }
 
 template <class T>

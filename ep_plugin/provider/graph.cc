@@ -1,6 +1,15 @@
 #include "provider/graph.h"
 
 namespace amx {
+namespace {
+
+std::optional<Ort::ConstTypeInfo> declared_type(Ort::ConstValueInfo value) {
+  const OrtTypeInfo* type = nullptr;
+  const Ort::Status ignored(Ort::GetApi().GetValueInfoTypeInfo(value, &type));
+  return type != nullptr ? std::optional(Ort::ConstTypeInfo(type)) : std::nullopt;
+}
+
+}  // namespace
 
 std::string kind_of(Ort::ConstNode node) {
   const std::string domain = node.GetDomain();
@@ -19,6 +28,20 @@ std::optional<Ort::ConstNode> only_reader(Ort::ConstValueInfo value) {
   const auto uses = value.GetConsumers();
   if (value.IsGraphOutput() || uses.size() != 1 || is_assigned(uses[0].node)) return std::nullopt;
   return uses[0].node;
+}
+
+std::optional<std::vector<int64_t>> declared_shape(Ort::ConstValueInfo value) {
+  const auto type = declared_type(value);
+  if (!type || type->GetONNXType() != ONNX_TYPE_TENSOR) return std::nullopt;
+  const auto tensor = type->GetTensorTypeAndShapeInfo();
+  return tensor.HasShape() ? std::optional(tensor.GetShape()) : std::nullopt;
+}
+
+bool is_other_than_float(Ort::ConstValueInfo value) {
+  const auto type = declared_type(value);
+  if (!type) return false;
+  return type->GetONNXType() != ONNX_TYPE_TENSOR ||
+         type->GetTensorTypeAndShapeInfo().GetElementType() != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 }
 
 std::span<const float> Constant::data() const {

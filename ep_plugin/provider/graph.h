@@ -34,6 +34,12 @@ T attribute(Ort::ConstNode node, const char* name, T otherwise) {
 // The node that reads `value`, if nothing else does.
 std::optional<Ort::ConstNode> only_reader(Ort::ConstValueInfo value);
 
+// With -1 for a free dimension; nothing if even the rank is unknown.
+std::optional<std::vector<int64_t>> declared_shape(Ort::ConstValueInfo value);
+
+// False too if the graph does not say what it is.
+bool is_other_than_float(Ort::ConstValueInfo value);
+
 // A float32 initializer that no input can override. Valid for as long as its graph.
 struct Constant {
   Ort::ConstValueInfo value;

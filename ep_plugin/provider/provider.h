@@ -1,31 +1,43 @@
-// One session's provider. It claims our operators, and the standard products that it runs faster.
+// One session's provider. It claims our operators, our saved contexts, and the standard GEMMs that
+// it runs faster.
 #pragma once
 
 #include <map>
-#include <memory>
+#include <set>
 #include <string>
 
 #include "ops/machine.h"
-#include "provider/product_kernel.h"
+#include "provider/decisions.h"
+#include "provider/options.h"
+#include "provider/weight_packer.h"
 
 namespace amx {
 
-class Provider : public OrtEp {
+class Provider : public MachineOwner {
  public:
-  explicit Provider(const Ort::Logger& logger);
+  Provider(const OrtSessionOptions* session, const OrtLogger* logger);
 
  private:
-  void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims);
-  bool claim_product(Ort::ConstNode node, WeightPacker& packer, OrtEpGraphSupportInfo* claims);
-  OrtNodeComputeInfo* compile(Ort::ConstNode fused);
-  void log(OrtLoggingLevel level, const std::string& message) const;
+  // The work on one graph, which may be a branch or the body of a loop.
+  struct Pass {
+    OrtEpGraphSupportInfo* claims;
+    WeightPacker packer;
+    std::string reason_to_decline;  // why all its GEMMs are left, if they are
+    std::set<size_t> decided;       // the ids of the nodes that were taken or left so far
+  };
 
-  Ort::Logger logger_;
-  Machine machine_;
-  std::string handicap_;  // why the graph at hand is left to stock products, if it is
-  // Only packing tells whether weights are usable, so kernels are made when they are claimed. Here
-  // they wait for `compile`, by the name of their output.
-  std::map<std::string, std::unique_ptr<ProductKernel>> claimed_;
+  void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims);
+  size_t claim_gemms(Ort::ConstNode node, Pass& pass);
+  void compile(std::span<const OrtGraph* const> groups, std::span<const OrtNode* const> fused,
+               OrtNodeComputeInfo** kernels, OrtNode** context_nodes);
+  std::string find_reason_to_decline(Ort::ConstGraph graph) const;
+
+  Options options_;
+  Decisions decisions_;
+  bool saved_context_ = false;
+  // Only packing tells whether weights are usable, so they are packed when they are claimed. Here
+  // they wait for `compile`, by the name of each output.
+  std::map<std::string, PackedGemm> claimed_;
 };
 
 }  // namespace amx

@@ -36,48 +36,68 @@ class Reader {
   std::vector<float> buffer_;
 };
 
-struct alignas(kCacheLine) Line {
-  std::byte bytes[kCacheLine];
-};
-
-struct OwnedWeights {
-  explicit OwnedWeights(Matrix<const float> weights) : view(fill(weights)) {}
-
-  std::span<const std::byte> fill(Matrix<const float> weights) {
-    const WeightShape shape{.outputs = weights.rows, .inputs = weights.columns};
-    const size_t size = WeightLayout(shape).size;
-    memory.resize(ceil_div(size, kCacheLine));
-    const std::span<std::byte> bytes = std::as_writable_bytes(std::span(memory)).first(size);
-    pack_weights(weights, shape, bytes);
-    return bytes;
+// The biases side by side, with zeros for a GEMM that has none; or nothing if none has one.
+std::vector<float> join_biases(const GemmGroup& group) {
+  std::vector<float> biases;
+  if (std::ranges::all_of(group, [](const GemmMatch& gemm) { return gemm.bias.empty(); }))
+    return {};
+  for (const GemmMatch& gemm : group) {
+    const size_t end = biases.size() + gemm.weights.outputs();
+    biases.insert(biases.end(), gemm.bias.begin(), gemm.bias.end());
+    biases.resize(end);
   }
-
-  std::vector<Line> memory;
-  PackedWeights view;
-};
+  return biases;
+}
 
 }  // namespace
 
-std::shared_ptr<const PackedWeights> WeightPacker::pack(const ProductWeights& weights) {
-  // Before the look-up, as a NaN would equal any key.
-  require(std::isfinite(weights.scale), "its weights are not all finite");
-  auto& packed = packed_[{weights.matrix.value.GetName(), weights.outputs_first, weights.scale}];
-  if (!packed) {
-    const auto owned = std::make_shared<const OwnedWeights>(load(weights));
-    packed = {owned, &owned->view};
+PackedGemm WeightPacker::pack(const GemmGroup& group) {
+  const GemmMatch& first = group.front();
+  PackedGemm packed{.name = describe(first.nodes.front()),
+                    .inputs = {first.x().GetName()},
+                    .outputs = {},
+                    .weights = pack_side_by_side(group),
+                    .bias = join_biases(group),
+                    .activation = first.activation.activation,
+                    .kv_width = group.size() > 1 ? group.back().weights.outputs() : 0};
+  if (first.residual != nullptr) packed.inputs.push_back(first.residual.GetName());
+  for (const GemmMatch& gemm : group) packed.outputs.push_back(gemm.result().GetName());
+  return packed;
+}
+
+SharedBytes WeightPacker::pack_side_by_side(const GemmGroup& group) {
+  Key key;
+  WeightShape shape{.inputs = group.front().weights.inputs()};
+  for (const GemmMatch& gemm : group) {
+    const GemmWeights& weights = gemm.weights;
+    // Before the look-up, as a NaN would equal any key.
+    require(std::isfinite(weights.scale), "its weights are not all finite");
+    key.emplace_back(weights.matrix.value.GetName(), weights.outputs_first, weights.scale);
+    shape.outputs += weights.outputs();
   }
+  SharedBytes& packed = packed_[key];
+  if (packed.data) return packed;
+
+  const size_t stride = spread_stride<float>(shape.inputs);
+  loaded_.resize(std::max(loaded_.size(), shape.outputs * stride));
+  const Matrix<float> all{loaded_.data(), shape.outputs, shape.inputs, stride};
+  size_t row = 0;
+  for (const GemmMatch& gemm : group) {
+    load(gemm.weights, {all[row], gemm.weights.outputs(), shape.inputs, stride});
+    row += gemm.weights.outputs();
+  }
+  packed = SharedBytes::make(WeightLayout(shape).size,
+                             [&](std::span<std::byte> bytes) { pack_weights(all, shape, bytes); });
   return packed;
 }
 
 // As [outputs, inputs], with the scale applied.
-Matrix<const float> WeightPacker::load(const ProductWeights& weights) {
+void WeightPacker::load(const GemmWeights& weights, Matrix<float> into) const {
   constexpr size_t kBand = kCacheLine / sizeof(float);  // A transposed band fills whole lines.
-  const size_t stride = spread_stride<float>(weights.inputs());
-  loaded_.resize(std::max(loaded_.size(), weights.outputs() * stride));
   const size_t rows = weights.matrix.shape[0];
   const size_t columns = weights.matrix.shape[1];
-  const size_t row_step = weights.outputs_first ? stride : 1;
-  const size_t column_step = weights.outputs_first ? 1 : stride;
+  const size_t row_step = weights.outputs_first ? into.stride : 1;
+  const size_t column_step = weights.outputs_first ? 1 : into.stride;
 
   Reader reader(weights.matrix, folder_);
   bool finite = true;
@@ -88,12 +108,11 @@ Matrix<const float> WeightPacker::load(const ProductWeights& weights) {
       for (size_t row = 0; row < count; ++row) {
         const float weight = weights.scale * band[row * columns + column];
         finite &= std::isfinite(weight);
-        loaded_[(first + row) * row_step + column * column_step] = weight;
+        into.data[(first + row) * row_step + column * column_step] = weight;
       }
     }
   }
   require(finite, "its weights are not all finite");
-  return {loaded_.data(), weights.outputs(), weights.inputs(), stride};
 }
 
 }  // namespace amx

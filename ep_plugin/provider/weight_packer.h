@@ -1,15 +1,14 @@
-// Packs a graph's fp32 weights, each matrix once however many products share it.
+// Packs a graph's fp32 weights, each matrix once however many GEMMs share it.
 #pragma once
 
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <string>
 #include <tuple>
 #include <vector>
 
-#include "kernels/packed_weights.h"
-#include "provider/product.h"
+#include "provider/gemm.h"
+#include "provider/packed_gemm.h"
 
 namespace amx {
 
@@ -18,14 +17,18 @@ class WeightPacker {
   explicit WeightPacker(const std::filesystem::path& model) : folder_(model.parent_path()) {}
 
   // Throws std::invalid_argument if a weight is not finite.
-  std::shared_ptr<const PackedWeights> pack(const ProductWeights& weights);
+  PackedGemm pack(const GemmGroup& group);
 
  private:
-  Matrix<const float> load(const ProductWeights& weights);
+  // For each matrix: its name, whether its outputs come first, and its scale.
+  using Key = std::vector<std::tuple<std::string, bool, float>>;
+
+  SharedBytes pack_side_by_side(const GemmGroup& group);
+  void load(const GemmWeights& weights, Matrix<float> into) const;
 
   std::filesystem::path folder_;
   std::vector<float> loaded_;
-  std::map<std::tuple<std::string, bool, float>, std::shared_ptr<const PackedWeights>> packed_;
+  std::map<Key, SharedBytes> packed_;
 };
 
 }  // namespace amx

@@ -1,11 +1,30 @@
-"""How the package speaks to its user: one error type, and notices on standard error."""
+"""How the package speaks to its user: two kinds of error, and one logger."""
 
+import logging
 import sys
+
+log = logging.getLogger("onnxruntime_ep_amx")
 
 
 class AmxError(ValueError):
     """Input that cannot be used. The message names the cause, and the CLI prints only that."""
 
 
-def notice(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+class RunError(AmxError, RuntimeError):
+    """The input was good, and the work failed: in ONNX Runtime, on the disk or in a worker."""
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each message, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+_HANDLER = _StandardError()
+
+
+def log_to_standard_error() -> None:
+    """For programs of our own. Elsewhere the application decides, and by default sees warnings."""
+    log.addHandler(_HANDLER)
+    log.setLevel(logging.INFO)

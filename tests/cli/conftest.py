@@ -31,6 +31,12 @@ def cli(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
+def small_windows(monkeypatch):
+    """Of 256 short rows, as a large model has."""
+    monkeypatch.setattr("onnxruntime_ep_amx.jobs.scoring._MOST_BATCHES_PER_WINDOW", 1)
+
+
+@pytest.fixture
 def classify(cli, exported):  # noqa: F811
     folder = exported("classifier").folder
     return lambda *arguments, **expected: cli("classify", folder, *arguments, **expected)

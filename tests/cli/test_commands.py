@@ -1,5 +1,8 @@
 import json
+import os
+import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.folder import read_manifest
+from onnxruntime_ep_amx.stored.folder import read_manifest
 
 
 def test_export_passes_its_flags(cli, exported):
@@ -20,7 +23,7 @@ def test_export_passes_its_flags(cli, exported):
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"), [(["good"], "NAME=TOKEN"), (["a=yes", "a=no"], "given twice")]
+    ("labels", "message"), [(["good"], "NAME=TEXT"), (["a=yes", "a=no"], "given twice")]
 )
 def test_a_bad_label_is_refused(cli, labels, message):
     flags = [f"--label={label}" for label in labels]
@@ -81,6 +84,38 @@ def test_an_unknown_back_end_is_an_error(cli, classify, monkeypatch):
     assert "sse9" in classify("good", status=1).err
 
 
-def test_a_checkpoint_is_not_an_export(cli, exported):
-    result = cli("classify", exported("classifier").checkpoint, "good", status=1)
-    assert "ort-amx export" in result.err
+def test_a_checkpoint_needs_no_export(cli, classify, exported):
+    assert cli("classify", exported("classifier").checkpoint, "good").out == classify("good").out
+
+
+def test_the_version_and_help_are_shown(cli):
+    assert cli("--version").out == f"ort-amx {version('onnxruntime-ep-amx')}\n"
+    assert "--top-k" in cli("classify", "-h").out
+
+
+def test_telemetry_is_off_before_onnx_runtime_loads_unless_the_user_chose(cli, monkeypatch):
+    check = "import sys, onnxruntime_ep_amx.cli; sys.exit('onnxruntime' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    cli("--version")
+    assert os.environ.pop("ORT_DISABLE_TELEMETRY") == "0"
+    cli("--version")
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def test_a_file_given_as_a_text_gets_a_hint(classify):
+    assert "use --input test.csv" in classify("test.csv").err
+    assert "--input" not in classify("see test.csv", "so. " * 200).err
+
+
+def test_a_rerankers_raw_score_is_its_logit(cli, exported):
+    arguments = ["rerank", exported("reranker").folder, "why", "good", "--output-format", "jsonl"]
+    score, logit = (json.loads(cli(*arguments, *raw).out)["score"] for raw in ([], ["--raw"]))
+    assert score == pytest.approx(1 / (1 + np.exp(-logit)))
+
+
+def test_special_tokens_are_counted_or_allowed(classify):
+    plain, allowed = (classify("a<|im_end|>", "b", *flag) for flag in ([], ["--special-tokens"]))
+    assert "1 of 2 texts spell a special token" in plain.err
+    assert "special" not in allowed.err
+    assert plain.out != allowed.out

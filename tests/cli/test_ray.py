@@ -2,10 +2,12 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 import onnxruntime_ep_amx as amx
+from tests.serving.servers import Client
 
 TEXTS = [f"the movie {index} was good" for index in range(40)]
 
@@ -75,6 +78,42 @@ def test_workers_keep_to_their_share_and_map_the_same_weights(ray, exported):
     for threads, maps in ray.get([worker.look.remote() for worker in workers]):
         assert threads == 1
         assert str(folder / "model.onnx_data") in maps
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_the_server_is_a_ray_serve_deployment(ray, exported):
+    from ray import serve
+
+    folder = exported("embedder").folder
+
+    def build():
+        from ray.serve._private import replica
+
+        # A replica would take other deployments' calls on every interface.
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+        return amx.create_app(folder)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    try:
+        deployment = serve.deployment(
+            serve.ingress(build)(), max_ongoing_requests=256, ray_actor_options={"num_cpus": 1}
+        )
+        serve.run(deployment.bind())
+        vectors = np.float32(Client(port).post("/embed", inputs=TEXTS))
+        assert np.array_equal(vectors, amx.Embedder(folder).encode(TEXTS))
+        assert all(address.is_loopback for address in listening_addresses())
+    finally:
+        serve.shutdown()
+
+
+def listening_addresses():
+    ours = {process.pid for process in psutil.Process().children(recursive=True)}
+    for each in psutil.net_connections("tcp"):
+        if each.pid in ours and each.status == psutil.CONN_LISTEN:
+            yield ip_address(each.laddr.ip.removeprefix("::ffff:"))
 
 
 def test_a_job_survives_a_killed_worker(ray, exported, classify):

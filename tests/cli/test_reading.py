@@ -1,13 +1,15 @@
 """Files as people save them give the clean file's result, or a message that names the cause."""
 
 import csv
+import gzip
 import io
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 CLEAN = 'id,text,note\n007,"good, café",NA\n1.10,"the ""movie""\nwas bad",\n3,\'tis; #1,null\n'
@@ -21,7 +23,7 @@ def saved(rows=ROWS, **dialect):
 
 
 def parsed(text, **dialect):
-    return list(csv.reader(io.StringIO(text), **dialect))
+    return list(csv.reader(io.StringIO(text, newline=""), **dialect))
 
 
 @pytest.fixture
@@ -49,7 +51,12 @@ def test_cells_stay_as_typed(read):
         (saved(doublequote=False, escapechar="\\"), []),
         (saved(delimiter="|").replace("|", "| "), []),
         ("\ufeff" + CLEAN, []),
-        (CLEAN.replace("\n", "\r\n"), []),
+        (saved(lineterminator="\r\n"), []),
+        (CLEAN.replace(',"good, café"', ', "good, café" '), []),
+        (CLEAN.replace("NA", "NA,,"), []),
+        ("Text\n" + CLEAN, []),
+        ("a,b,c\n" + CLEAN, ["--header-line", "2"]),
+        (gzip.compress(CLEAN.encode(), mtime=0), []),
         (CLEAN.replace("\n", "\r", 1), []),
         (CLEAN.removesuffix("\n"), []),
         (saved([[], ROWS[0], [], ROWS[1], ["", "", ""], ["  "], *ROWS[2:], []]), []),
@@ -107,13 +114,15 @@ def test_json_objects_keep_their_spelling(read):
 def test_every_format_gives_the_same_scores(read, classify):
     texts = ["good, so", 'the "movie"', "{bad"]
     objects = [{"text": text} for text in texts]
-    duckdb.sql(f"COPY (SELECT unnest(?) AS text) TO '{Path.cwd()}/in.parquet'", params=[texts])
+    pq.write_table(pa.table({"text": texts}), "in.parquet")
     expected = classify(*texts).out
     for name, content in {
         "in.txt": "\n\n".join(texts),
         "in.csv": saved([["text"], *zip(texts)]),
         "in.jsonl": "\n".join(map(json.dumps, objects)),
         "in.json": json.dumps(objects, indent=2),
+        "line.json": json.dumps(objects),
+        "in.jsonl.gz": gzip.compress("".join(map(json.dumps, objects)).encode()),
         "in.parquet": Path("in.parquet").read_bytes(),
     }.items():
         read(content, "-o", "out.tsv", name=name)
@@ -141,9 +150,80 @@ def test_a_large_cell_is_kept_whole_and_its_cut_is_counted(read):
     assert "truncated to fit 512 tokens: 1" in result.err
 
 
-def test_rows_past_the_memory_limit_are_refused(read, monkeypatch):
-    monkeypatch.setattr("onnxruntime_ep_amx.jobs.reading._MEMORY_LIMIT", "1 MB")
-    assert "too large to stream" in read("text\n" + "good\n" * 1_000_000, status=1).err
+@pytest.mark.parametrize(
+    ("name", "start"), [("in.csv", "text\n"), ("in.jsonl", '\n{"text": "'), ("in.txt", "a\n")]
+)
+def test_a_row_past_the_limit_is_refused(read, name, start):
+    assert "line 2 is longer than" in read(start + "a" * (17 << 20), name=name, status=1).err
+
+
+TWO_WAYS = 'id\ttext\n1\t"Best film ever\n2\tb\n3\tit is 5"\n4\td\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "texts"),
+    [
+        (
+            """id,text\n1,"Best" film ever\n2,'tis fine\n3,b\n4,the dogs'\n5,ok\n""",
+            [],
+            ['"Best" film ever', "'tis fine", "b", "the dogs'", "ok"],
+        ),
+        (
+            'text\n"line one\nline two"\n"a, b"\n"Best" film ever\n',
+            [],
+            ["line one\nline two", "a, b", '"Best" film ever'],
+        ),
+        ('id,text\n1,"a, b"\n2,it is 5"\n', [], ["a, b", 'it is 5"']),
+        ('id,text\n1,"open\n2,a 5" disk\n', [], ['"open', 'a 5" disk']),
+        ('id,text\n1,"unclosed\n2,b\n', ["--quoting", "none"], ['"unclosed', "b"]),
+        (TWO_WAYS, ["--quoting", "none"], ['"Best film ever', "b", 'it is 5"', "d"]),
+        (TWO_WAYS, ["--quoting", "standard"], ["Best film ever\n2\tb\n3\tit is 5", "d"]),
+        ('id,text\n1,"C:\\a 5\\""\n', ["--quoting", "backslash"], ['C:\\a 5"']),
+        (
+            "text\nI got a call, text, and an email\nmore, stuff\n",
+            [],
+            ["I got a call, text, and an email", "more, stuff"],
+        ),
+        ("text\ncall,text\n", ["--header-line", "1"], ["call,text"]),
+        ('id,text\r\n1,"a\rb"\r\n2,"c\r\nd"\r\n', [], ["a\rb", "c\r\nd"]),
+    ],
+)
+def test_each_row_comes_out_as_it_went_in(read, content, flags, texts):
+    assert [row[-3] for row in parsed(read(content, *flags).out)[1:]] == texts
+
+
+def test_rows_that_may_be_merged_or_are_left_out_are_reported(read):
+    assert "lines 2 to 4 are read as one row" in read(TWO_WAYS.replace("\t", ",")).err
+    assert "empty rows are left out, the first on line 3" in read("id,text\n1,a\n,\n").err
+
+
+def test_only_text_is_scored(read, classify):
+    lines = ['{"text":NaN}', '{"text":5}', '{"text":"a \\ud83d","k":"\\ud83d","K":1}']
+    result = read("\n".join(lines), "-o", "out.parquet", name="in.jsonl")
+    assert "line 3 has half a character" in result.err
+    expected = [float(row[2]) for row in parsed(classify("5", "a \ufffd").out, delimiter="\t")[1:]]
+    table = pq.read_table("out.parquet").to_pydict()
+    assert table["score"] == [None, *map(pytest.approx, expected)]
+    assert (table["k"][2], table["K"][2]) == ("\\ud83d", 1)
+
+
+def test_binary_parquet_text_is_decoded_or_refused(classify):
+    pq.write_table(pa.table({"text": ["café".encode()]}), "in.parquet")
+    assert classify("--input", "in.parquet").out == classify("café").out
+    pq.write_table(pa.table({"text": [b"a", b"\xff"]}), "in.parquet")
+    assert "row 2 holds bytes" in classify("--input", "in.parquet", status=1).err
+
+
+@pytest.mark.parametrize("input", ["parts", "parts/*.csv*", "**/part-*"])
+def test_shards_are_one_job_in_the_order_of_their_numbers(classify, read, input):
+    Path("parts").mkdir()
+    Path("parts/_SUCCESS").touch()
+    Path("parts/part-2.csv").write_text("id,text\n1,good\n")
+    Path("parts/part-10.csv.gz").write_bytes(gzip.compress(b"text;note;id\nbad;x;2\n"))
+    assert classify("--input", input).out == read("id,text,note\n1,good,\n2,bad,x\n").out
+    assert "part of the input" in classify("--input", input, "-o", "parts/part-3.csv", status=1).err
+    Path("parts/part-4.csv").write_text("id,body\n3,so\n")
+    assert "part-4.csv: The input has no column" in classify("--input", input, status=1).err
 
 
 @pytest.mark.parametrize(
@@ -157,12 +237,23 @@ def test_rows_past_the_memory_limit_are_refused(read, monkeypatch):
         ),
         ("in.csv", "id,tag\n1,text\n2,b\n", [], "Its columns are 'id', 'tag'"),
         ("in.csv", "Text,TEXT\na,b\n", [], "more than one column 'text'"),
-        ("in.csv", "id,text\n1,a\n2,b,c\n3,d,e\n", [], "Line: 3"),
+        ("in.csv", "id,text\n1,a\n2,b,c\n3,d,e\n", [], "line 3 has more cells"),
         ("in.csv", "", [], "no header"),
         ("in.csv", CLEAN.encode("cp1252"), [], "--encoding"),
         ("in.csv", "id,text\n".encode("utf-16-le"), [], "--encoding"),
         ("in.csv", CLEAN, ["--encoding", "klingon"], "no encoding named"),
-        ("in.jsonl", '{"text": "a"}\n{"text": \n', [], "Malformed JSON"),
+        ("in.jsonl", '{"text": "a"}\n{"text": \n', [], "line 2 is not valid JSON"),
+        ("in.jsonl", '{"text": "a"}\n\n{"text":"a",}\n', [], "line 3 is not valid JSON"),
+        ("in.jsonl", '{"text": "a"}\nnull\n', [], "line 2 must be an object"),
+        ("in.jsonl", '{"text": "a", "text": "b"}', [], "the key 'text' twice"),
+        ("in.jsonl", '{"text": "a"}\n{"text": ["a", "b"]}', [], "line 2 is a list"),
+        ("in.jsonl", '{"text": [{"role": "user", "content": "a"}]}', [], "no conversation"),
+        ("in.json", '{"text":{"0":"a","1":"b"}}', [], 'orient="records"'),
+        ("in.json", '[{"text": "a"},\n', [], "ends inside an array"),
+        ("in.csv", 'id,text\n1,"unclosed\n2,b\n3,c\n', [], "line 2 is not closed"),
+        ("in.csv", "text\ncall,text\n", [], "--header-line 1"),
+        ("in.tsv", TWO_WAYS, [], "lines 2 to 4 could be one row or several. Add --quoting none"),
+        ("in.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], [], "Cannot read in.csv.gz"),
         ("in.jsonl", '{"text": "a"}\n3\n', [], "must be an object"),
         ("in.parquet", CLEAN, [], "Cannot read in.parquet"),
         ("in.xlsx", "PK", [], "save it as CSV"),

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from onnxruntime_ep_amx.jobs.scoring import Row, Scoring, score_here
-from onnxruntime_ep_amx.jobs.writing import OutputFile
-from onnxruntime_ep_amx.model import Model
+from onnxruntime_ep_amx.jobs.rows import Row
+from onnxruntime_ep_amx.jobs.scoring import Scoring, score_here
+from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output
+from onnxruntime_ep_amx.running.model import Model
 
 # The third window is half written when the process dies.
 KILLED_WHILE_WRITING = """if True:
@@ -17,12 +18,15 @@ KILLED_WHILE_WRITING = """if True:
     from onnxruntime_ep_amx.cli import main
     from onnxruntime_ep_amx.jobs.writing import OutputFile
 
+    from onnxruntime_ep_amx.jobs import scoring
+
+    scoring._MOST_BATCHES_PER_WINDOW = 1
     append = OutputFile.append
 
     def dying(self, text, rows):
         if self.rows < 512:
             return append(self, text, rows)
-        with self._lines.open("a") as file:
+        with self.growing.open("ab") as file:
             file.write(text[: len(text) // 2])
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -32,7 +36,7 @@ KILLED_WHILE_WRITING = """if True:
 
 
 @pytest.fixture
-def job(classify):
+def job(classify, small_windows):
     Path("in.csv").write_text("id,text\n" + "".join(f'{n},"good\n{n}"\n' for n in range(1000)))
     return lambda *flags, **expected: classify("--input", "in.csv", *flags, **expected)
 
@@ -61,7 +65,9 @@ def test_a_killed_job_computes_only_the_rest(job, exported, suffix, monkeypatch)
     job("-o", f"whole.{suffix}")
 
     computed, run = [], Model.run
-    monkeypatch.setattr(Model, "run", lambda self, rows: computed.extend(rows) or run(self, rows))
+    monkeypatch.setattr(
+        Model, "run", lambda self, rows, keep: computed.extend(rows) or run(self, rows, keep)
+    )
     job("-o", f"out.{suffix}", "--resume")
     assert len(computed) == 1000 - 512
     assert Path(f"out.{suffix}").read_bytes() == Path(f"whole.{suffix}").read_bytes()
@@ -95,12 +101,26 @@ def test_a_job_that_finished_no_row_is_simply_run_again(job, monkeypatch):
 
 
 def fail_on_rows(run):
-    def failing(model, rows):
+    def failing(model, rows, keep):
         if rows:
             raise OSError("no")
-        return run(model, rows)
+        return run(model, rows, keep)
 
     return failing
+
+
+def test_a_second_writer_is_refused_while_the_first_lives(job, interrupted):
+    with open_output(Path("out.csv"), resume=True):
+        assert "Another job is writing" in job("-o", "out.csv", "--resume", status=1).err
+        assert Path("out.csv").read_text() == interrupted
+    job("-o", "out.csv", "--resume")
+    assert Path("out.csv").read_text() == job().out
+
+
+def test_a_later_releases_record_is_refused(job, interrupted):
+    record = Path("out.csv.resume")
+    record.write_text(record.read_text().replace('"version": 2', '"version": 3'))
+    assert "later release" in job("-o", "out.csv", "--resume", status=1).err
 
 
 def test_a_shortened_output_is_noticed(job, interrupted):
@@ -111,19 +131,19 @@ def test_a_shortened_output_is_noticed(job, interrupted):
 def test_the_next_window_is_tokenized_while_one_runs_and_no_more_is_read(exported, monkeypatch):
     scoring = Scoring("classify", exported("classifier").folder)
     model, second_encoded = scoring.open(1), threading.Event()
-    encode, run = model.prompt.encode, model.run
-    windows = ([Row([str(number)], ())] for number in itertools.count())
+    encode, run = model.encode, model.run
+    windows = ([Row([str(number)])] for number in itertools.count())
 
-    def encoding(texts, instruction):
-        if texts == ["1"]:
+    def encoding(inputs, *options):
+        if (inputs := list(inputs)) == [["1"]]:
             second_encoded.set()
-        return encode(texts, instruction)
+        return encode(inputs, *options)
 
-    def running(rows):
+    def running(rows, keep):
         assert second_encoded.wait(timeout=120)
-        return run(rows)
+        return run(rows, keep)
 
-    monkeypatch.setattr(model.prompt, "encode", encoding)
+    monkeypatch.setattr(model, "encode", encoding)
     monkeypatch.setattr(model, "run", running)
     next(score_here(scoring, model, windows))
-    assert next(windows) == [Row(["2"], ())]
+    assert next(windows) == [Row(["2"])]

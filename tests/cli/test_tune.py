@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx import _native, tuning
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.tools import tuning
 from tests.support.reference import padded
 from tests.support.sessions import open_raw
 
@@ -23,8 +25,8 @@ def folder(exported):
 
 
 def save(folder, blocking):
-    products = tuning.find_products(folder)
-    return tuning.save([tuning.Tuned(product, blocking, 1, 1) for product in products])
+    gemms = tuning.find_gemms(folder)
+    return tuning.save([tuning.Tuned(gemm, blocking, 1, 1) for gemm in gemms])
 
 
 def logits(folder):
@@ -38,7 +40,7 @@ def test_tune_saves_a_file_that_sessions_accept(cli, folder, monkeypatch):
     assert "At 512 tokens" in result.out
     assert str(_native.tuning_path()) in result.err
     lines = _native.tuning_path().read_text().splitlines()
-    assert len(lines) == len(tuning.find_products(folder)) + 3
+    assert len(lines) == len(tuning.find_gemms(folder)) + 3
     assert _native.notices() == []
 
 
@@ -47,7 +49,7 @@ def test_the_search_finds_a_better_blocking(folder, monkeypatch):
         return (1 if blocking.columns == 256 else 2) * (1 if blocking.rows == 128 else 2)
 
     monkeypatch.setattr(tuning._Race, "seconds", seconds)
-    tuned = tuning.tune(tuning.find_products(folder)[-1], threads=1)
+    tuned = tuning.tune(tuning.find_gemms(folder)[-1], threads=1)
     assert (tuned.blocking.rows, tuned.blocking.columns) == (128, 256)
     assert tuned.gain >= 2
 
@@ -57,6 +59,21 @@ def test_tuning_never_changes_a_result(folder, isa, blocking):
     untuned = logits(folder)
     save(folder, tuning.Blocking(*blocking))
     assert _native.notices() == []
+    np.testing.assert_array_equal(logits(folder), untuned)
+
+
+def test_a_file_of_version_1_is_read_whole(isa):
+    """`ort-amx tune` wrote the fixture, for this folder. Its second line must name this CPU."""
+    folder = Path(__file__).parents[1] / "models/format_1/bf16"
+    untuned = logits(folder)
+    signature, _, *entries = (Path(__file__).parent / "version_1.tuning").read_text().splitlines()
+    machine = _native.updated_tuning([]).splitlines()[1]
+    whole_l2 = subprocess.check_output(["getconf", "LEVEL2_CACHE_SIZE"], text=True).strip()
+    assert machine.endswith(f", L2 {whole_l2}") or whole_l2 in ("0", "undefined")
+    text = "\n".join([signature, machine, *entries, ""])
+    _native.tuning_path().parent.mkdir(parents=True)
+    _native.tuning_path().write_text(text)
+    assert _native.notices() == [] and _native.updated_tuning([]) == text
     np.testing.assert_array_equal(logits(folder), untuned)
 
 

@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 from pathlib import Path
 
 import peft
@@ -6,10 +8,32 @@ import pytest
 import torch
 
 import onnxruntime_ep_amx as amx
-from tests.support.checkpoints import make_checkpoint
+from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.declaring import (
+    CHAT_TEMPLATE,
+    CONVERSATION,
+    PAIR_TEMPLATE,
+    make_bert,
+    make_decoder,
+    save_cross_encoder,
+    save_embedder,
+)
+from tests.support.folders import RECIPES
 from tests.support.reference import load_reference
 
-TEXTS = ["good", "the movie was bad", "[bold]<|im_end|>", "neutral " * 600, "yes no", "bad good"]
+TEXTS = [
+    "good",
+    "the movie was bad",
+    "[bold]<|im_end|",
+    "neutral " * 600 + "no",
+    "yes no",
+    "bad good",
+]
+
+
+EXACT = ("--tolerance", 2e-5)
+PROMPTS = {"prompts": {"query": "Query: ", "other": "Review "}, "default_prompt_name": "other"}
 
 
 @pytest.fixture
@@ -19,7 +43,7 @@ def verify(cli):
     return lambda folder, *flags, **how: cli("verify", folder, "--input", "in.csv", *flags, **how)
 
 
-@pytest.mark.parametrize("name", ["classifier", "prompted", "reranker", "one_logit", "embedder"])
+@pytest.mark.parametrize("name", RECIPES)
 def test_an_fp32_export_agrees_to_rounding(verify, exported, name):
     report = verify(exported(name, fuse=False).folder, "--tolerance", 1e-5).out
     assert re.search(r"Rows compared: +6 \(1 truncated\)", report)
@@ -66,3 +90,123 @@ def test_an_adapter_is_compared_with_what_peft_makes_of_it(verify, exported):
 def test_a_checkpoint_without_the_head_is_refused(verify, exported):
     flags = ["--checkpoint", exported("prompted").checkpoint]
     assert "no score.weight" in verify(exported("classifier").folder, *flags, status=1).err
+
+
+def plant(folder, **faults):
+    """As if the export had misread its checkpoint."""
+    edit_config(folder, **{MANIFEST_KEY: read_config(folder)[MANIFEST_KEY] | faults})
+
+
+@pytest.mark.parametrize(
+    ("fault", "token"),
+    [
+        ({"default_prompt_name": None}, 2),
+        ({"default_prompt_name": "query"}, 2),
+        ({"truncation_side": "left"}, 2),
+        ({"max_tokens": 31}, 31),
+    ],
+    ids=str,
+)
+def test_a_wrong_prompt_or_cut_fails_whatever_the_tolerance(verify, fault, token):
+    save_embedder("saved", make_bert("base"), transformer={"max_seq_length": 32}, **PROMPTS)
+    folder = amx.export_model("saved", "out", fuse=False)
+    assert re.search("Reference: +SentenceTransformer", verify(folder, *EXACT).out)
+    plant(folder, **fault)
+    result = verify(folder, "--tolerance", 99, status=1)
+    assert f"first differ at token {token}:" in result.out and "token ids differ" in result.err
+
+
+def test_a_wrong_pooling_fails(verify):
+    save_embedder("saved", make_bert("base"), "cls")
+    folder = amx.export_model("saved", "out", fuse=False)
+    edit_config("saved", "1_Pooling/config.json", pooling_mode="mean")
+    assert "past the tolerance" in verify(folder, status=1).err
+
+
+def test_a_wrong_score_function_fails(verify, exported):
+    folder = shutil.copytree(exported("multi_label", fuse=False).folder, "out")
+    plant(folder, score_function="softmax")
+    assert "past the tolerance" in verify(folder, status=1).err
+
+
+@pytest.mark.parametrize("fault", [{"relevance_function": "sigmoid"}, {"token_types": False}])
+def test_a_wrong_cross_encoder_fails(verify, fault):
+    base = make_bert("base", "score", num_labels=1)
+    save_cross_encoder("saved", base, activation_fn=torch.nn.Identity(), max_length=40)
+    folder = amx.export_model("saved", "out", fuse=False)
+    assert re.search("Reference: +CrossEncoder", verify(folder, *EXACT).out)
+    plant(folder, **fault)
+    assert "past the tolerance" in verify(folder, status=1).err
+
+
+@pytest.mark.parametrize("template", [None, "{query} or {document}?"])
+def test_a_cross_encoders_chat_template_or_the_users(verify, template):
+    save_cross_encoder("saved", make_decoder("base", "causal", PAIR_TEMPLATE), max_length=64)
+    verify(amx.export_model("saved", "out", fuse=False, template=template), *EXACT)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--prompt-name", "query"), ("--instruction", "Find reviews")], ids=str
+)
+@pytest.mark.parametrize("chat_template", [None, CHAT_TEMPLATE], ids=["bare", "chat"])
+def test_an_embedders_prompts_reach_the_reference(verify, chat_template, flags):
+    base = make_decoder("base", chat_template=chat_template, closing_token=True)
+    save_embedder("saved", base, "lasttoken", **PROMPTS)
+    verify(amx.export_model("saved", "out", fuse=False, max_tokens=64), *flags, *EXACT)
+
+
+def test_the_users_choices_reach_the_reference(verify):
+    checkpoint = make_decoder("saved", "score")
+    edit_tensors(checkpoint, lambda tensors: tensors.update({"score.bias": torch.arange(3.0)}))
+    choices = {
+        "template": "{instruction}: {text}!",
+        "truncation_side": "left",
+        "problem_type": "regression",
+        "max_tokens": 40,
+        "head_bias": True,
+    }
+    folder = amx.export_model(checkpoint, "out", fuse=False, **choices)
+    report = verify(folder, "--instruction", "Be kind", *EXACT).out
+    assert all(name in report for name in choices)
+
+
+def test_conversations_and_texts_that_the_user_formatted(cli):
+    folder = amx.export_model(make_decoder("saved", "score", CHAT_TEMPLATE), "out", fuse=False)
+    rows = [CONVERSATION, CONVERSATION * 40, "<|im_start|>user\ngood<|im_end|>"]
+    Path("in.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    result = cli("verify", folder, "--input", "in.jsonl", status=1)
+    assert "row 3 first differ at token 1" in result.out and "--special-tokens" in result.err
+    cli("verify", folder, "--input", "in.jsonl", "--special-tokens", *EXACT)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("tied", "vocab_size", "targets", "options"),
+    [
+        (True, None, ["lm_head"], {"labels": {"no": "no", "yes": "yes"}}),
+        (False, 430, ["q_proj"], {"labels": {"no": "no", "yes": "yes"}}),
+        (False, None, ["v_proj"], {"task": "embed"}),
+    ],
+    ids=["tied head", "resized embeddings", "embedder"],
+)
+def test_a_right_adapter_passes(verify, tied, vocab_size, targets, options):
+    torch.manual_seed(0)
+    base = load_reference(make_decoder("base", "causal", tie_word_embeddings=tied))
+    if vocab_size:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, init_lora_weights=False, target_modules=targets
+    )
+    peft.get_peft_model(base, settings).save_pretrained(
+        "adapter", save_embedding_layers=bool(vocab_size)
+    )
+    verify(amx.export_model("adapter", "out", fuse=False, **options), *EXACT)
+
+
+@pytest.mark.parametrize("file", ["model.onnx_data", "model.onnx"])
+def test_a_flipped_bit_is_found(verify, exported, file):
+    path = Path(shutil.copytree(exported("classifier").folder, "out"), file)
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+    assert f"{file} does not match its checksum" in verify("out", status=1).err

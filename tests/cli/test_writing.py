@@ -1,12 +1,16 @@
 import csv
 import json
+from datetime import date, datetime
+from decimal import Decimal
 from pathlib import Path
 
-import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx.running.model import Model
 
 
 def read_csv(name):
@@ -20,8 +24,12 @@ def write_csv(name, rows):
 
 
 def read_back(name):
-    relation = duckdb.sql(f"FROM '{Path(name).absolute()}'")
-    return [dict(zip(relation.columns, row, strict=True)) for row in relation.fetchall()]
+    if name.endswith(".parquet"):
+        return pq.read_table(name).to_pylist()
+    with Path(name).open(newline="") as file:
+        if name.endswith(".jsonl"):
+            return list(map(json.loads, file))
+        return list(csv.DictReader(file, delimiter="," if name.endswith(".csv") else "\t"))
 
 
 @pytest.mark.parametrize("output", ["out.csv", "out.tsv", "out.jsonl", "out.parquet"])
@@ -69,12 +77,20 @@ def test_formulas_are_escaped_for_spreadsheets_only(classify):
 
 
 def test_parquet_keeps_its_types(classify):
-    cells = "'good' AS text, 1.10::DECIMAL(5, 2) AS price, DATE '2024-01-02' AS day, ['a'] AS tags"
-    duckdb.sql(f"COPY (SELECT {cells}) TO '{Path.cwd()}/in.parquet'")
+    row = {"text": "good", "price": Decimal("1.10"), "day": date(2024, 1, 2), "tags": ["a"]}
+    row |= {"at": datetime(2024, 1, 2, 3, 4, 50), "size": np.float32(0.1)}
+    pq.write_table(pa.Table.from_pylist([row]), "in.parquet")
     for output in ("out.parquet", "out.csv", "out.jsonl"):
         classify("--input", "in.parquet", "-o", output)
     assert read_back("in.parquet")[0].items() <= read_back("out.parquet")[0].items()
-    assert read_csv("out.csv")[1][:4] == ["good", "1.10", "2024-01-02", '["a"]']
+    assert read_csv("out.csv")[1][:6] == [
+        "good",
+        "1.10",
+        "2024-01-02",
+        '["a"]',
+        "2024-01-02 03:04:50",
+        "0.1",
+    ]
     assert json.loads(Path("out.jsonl").read_text())["tags"] == ["a"]
 
 
@@ -83,6 +99,50 @@ def test_json_strings_stay_strings_in_parquet(classify):
     Path("in.jsonl").write_text(json.dumps(row))
     classify("--input", "in.jsonl", "-o", "out.parquet")
     assert row.items() <= read_back("out.parquet")[0].items()
+
+
+def test_values_with_no_type_in_common_are_json_in_parquet(classify):
+    rows = [{"text": "a", "n": [n, "x"][n % 2], "tags": {f"k{n}": n}} for n in range(300)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    classify("--input", "in.jsonl", "-o", "out.parquet")
+    written = [(json.loads(row["n"]), json.loads(row["tags"])) for row in read_back("out.parquet")]
+    assert written == [(row["n"], row["tags"]) for row in rows]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])
+def test_every_labels_result_can_be_had(cli, exported, output):
+    folder, texts = exported("multi_label").folder, ["good", "so bad " * 20]
+    model = Model(folder, "classify", max_tokens=9)
+    logits = model.run(model.encode([text] for text in texts))
+    scores = 1 / (1 + np.exp(-logits))
+    threshold = float(np.sort(scores[0])[-2:].mean())
+    flags = ["--scores", "--logits", "--mark-truncated", "--top-k", 2, "--threshold", threshold]
+    result = cli("classify", folder, " ", *texts, "--max-tokens", 9, *flags, "-o", output)
+    assert "only the best" not in result.err
+    empty, *rows = read_back(output)
+    assert not any(list(empty.values())[1:])
+    assert [str(row["truncated"]).lower() for row in rows] == ["false", "true"]
+    for row, its_logits, its_scores in zip(rows, logits, scores, strict=True):
+        assert [np.float32(row[f"logit_{name}"]) for name in model.labels] == list(its_logits)
+        assert [float(row[f"score_{name}"]) for name in model.labels] == pytest.approx(its_scores)
+        listed = json.loads(row["labels"]) if output == "out.csv" else row["labels"]
+        assert listed == [
+            {"label": model.labels[index], "score": pytest.approx(its_scores[index])}
+            for index in np.argsort(-its_scores)[:2]
+            if its_scores[index] >= threshold
+        ]
+
+
+def test_top_k_alone_lists_that_many(classify):
+    row = json.loads(classify("good", "--top-k", 2, "--output-format", "jsonl").out)
+    first, second = row["labels"]
+    assert first == {"label": row["label"], "score": row["score"]}
+    assert second["score"] < first["score"]
+
+
+def test_a_multi_label_model_says_that_labels_are_left_out(cli, classify, exported):
+    assert "--threshold" in cli("classify", exported("multi_label").folder, "good").err
+    assert "--threshold" not in classify("good").err
 
 
 @pytest.mark.parametrize(

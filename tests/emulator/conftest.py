@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from onnxruntime_ep_amx.runtime import available_isas
+from onnxruntime_ep_amx.running.runtime import available_isas
 from tests.emulator.host import build_library, run_python
 from tests.support.folders import exported  # noqa: F401
 

@@ -31,14 +31,18 @@ void require_encoding(bool valid) { fault_unless(valid, "#UD: an invalid encodin
 
 void execute(const Instruction& instruction) {
   const auto& [opcode, length, reg, vvvv, rm, has_sib, base, index] = instruction;
-  fault_unless(permitted || opcode == Opcode::kConfigureOrRelease,
-               "#NM: the process has no permission to use the tiles");
+  fault_unless(
+      permitted || opcode == Opcode::kConfigureOrRelease || opcode == Opcode::kStoreConfiguration,
+      "#NM: the process has no permission to use the tiles");
   switch (opcode) {
     case Opcode::kConfigureOrRelease:
       require_encoding(reg == 0 && vvvv == 0 && rm.value_or(0) == 0);
       if (rm) return unit.release();
       ++configurations;
       return unit.configure(base + index);
+    case Opcode::kStoreConfiguration:
+      require_encoding(reg == 0 && vvvv == 0 && !rm);
+      return unit.store_configuration(base + index);
     case Opcode::kZero:
       require_encoding(vvvv == 0 && rm == 0);
       return unit.zero(reg);

@@ -15,6 +15,7 @@ namespace emulator {
 // The opcode, then the prefix that VEX implies: none, 66, F3 or F2.
 enum class Opcode : uint16_t {
   kConfigureOrRelease = 0x490,  // LDTILECFG, TILERELEASE
+  kStoreConfiguration = 0x491,  // STTILECFG
   kZero = 0x493,                // TILEZERO
   kStream = 0x4b1,              // TILELOADDT1
   kStore = 0x4b2,               // TILESTORED
@@ -41,8 +42,9 @@ inline std::optional<Instruction> decode(const gregset_t& registers) {
   if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x84) != 0) return {};
   const auto opcode = static_cast<Opcode>(code[3] << 4 | (code[2] & 3));
   using enum Opcode;
-  constexpr Opcode kKnown[] = {kConfigureOrRelease, kZero,        kStream, kStore, kLoad,
-                               kMultiplyBf16,       kMultiplyInt8};
+  constexpr Opcode kKnown[] = {
+      kConfigureOrRelease, kStoreConfiguration, kZero, kStream, kStore, kLoad,
+      kMultiplyBf16,       kMultiplyInt8};
   if (std::ranges::count(kKnown, opcode) == 0) return {};
 
   // VEX holds each register number's fourth bit, inverted.

@@ -9,6 +9,10 @@ function configure  # (config)
   ldtilecfg (%rdi)
   ret
 
+function store_configuration  # (config)
+  sttilecfg (%rdi)
+  ret
+
 function release
   tilerelease
   ret

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxruntime_ep_amx import _native, runtime
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.running import runtime
 from tests.emulator.tiles import config
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxruntime_ep_amx.runtime import available_isas
+from onnxruntime_ep_amx.running.runtime import available_isas
 from tests.emulator.host import counts
 
 pytestmark = pytest.mark.skipif(
@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 ONE_MODEL = "tests/models/test_accuracy.py::test_logits[amx-qwen3]"
+DECODING = "tests/generation/test_engine.py::test_decoded_logits_are_the_bits_of_a_prefill"
 
 
 def run_tests(python, *arguments):
@@ -23,7 +24,7 @@ def run_tests(python, *arguments):
     "tests",
     [
         ["tests/operators", "tests/load"],
-        ["tests/models/test_accuracy.py", "tests/models/test_invariance.py"],
+        ["tests/models/test_accuracy.py", "tests/models/test_invariance.py", DECODING],
         ["tests/models/test_smollm2.py"],
     ],
     ids=["operators", "small models", "SmolLM2"],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxruntime_ep_amx.runtime import available_isas
+from onnxruntime_ep_amx.running.runtime import available_isas
 from tests.emulator.host import counts
 
 pytestmark = pytest.mark.skipif("amx" in available_isas(), reason="the hardware runs instead")

@@ -4,8 +4,8 @@ import errno
 
 import pytest
 
-from onnxruntime_ep_amx.folder import MODEL_FILE
-from onnxruntime_ep_amx.runtime import available_isas
+from onnxruntime_ep_amx.running.runtime import available_isas
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE
 from tests.emulator.host import counts
 
 PRELUDE = """
@@ -75,15 +75,21 @@ def test_forcing_amx_is_an_error_when_it_is_refused(run):
     assert process.returncode == 1 and "ORT_AMX_ISA asks for amx, but the kernel" in process.stdout
 
 
-def test_another_library_changes_the_tiles_on_our_thread(run, instructions):
+def test_another_library_on_our_thread_keeps_its_tile_configuration(run, instructions):
     code = """
 from tests.emulator.tiles import config
 unit, logits = ctypes.CDLL(sys.argv[2]), open_model()
 expected = logits()
-unit.configure(config(rows=[8] * 8, row_bytes=[32] * 8))
+theirs, found = config(rows=[8] * 8, row_bytes=[32] * 8), ctypes.create_string_buffer(64)
+unit.configure(theirs)
 assert logits() == expected
+unit.store_configuration(found)
+assert found.raw == theirs
+unit.multiply_bf16(*(ctypes.create_string_buffer(1024) for _ in range(3)))
 unit.release()
 assert logits() == expected
+unit.store_configuration(found)
+assert found.raw == bytes(64)
 """
     process = run(code, instructions, ORT_AMX_ISA="amx")
     assert process.returncode == 0, process.stdout

@@ -47,7 +47,11 @@ class TileUnit {
       tiles_[i].rows = config.rows[i];
       tiles_[i].row_bytes = config.row_bytes[i];
     }
+    config_ = config;
   }
+
+  // All zeros, unless the tiles are configured.
+  void store_configuration(std::byte* to) const { std::memcpy(to, &config_, sizeof config_); }
 
   void release() { *this = {}; }
 
@@ -159,6 +163,7 @@ class TileUnit {
     return tiles;
   }
 
+  Config config_ = {};
   Tile tiles_[kTiles] = {};
 };
 

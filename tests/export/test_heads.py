@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 from onnxruntime_ep_amx.export import export_model, sources
-from onnxruntime_ep_amx.folder import read_config, read_manifest
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.prompts import QWEN3_RERANKER_TEMPLATE
+from onnxruntime_ep_amx.stored.folder import read_config, read_manifest
+from onnxruntime_ep_amx.text.templates import QWEN3_RERANKER_TEMPLATE
 from tests.support.checkpoints import edit_config, make_checkpoint, token_ids
 from tests.support.reference import (
     FP32_TOLERANCE,
@@ -94,8 +94,18 @@ def test_a_reranker_with_other_answers_needs_its_own_template(causal, out):
     [
         ("Qwen3-Reranker-0.6B", {"head": "causal"}, "rerank", QWEN3_RERANKER_TEMPLATE),
         ("qwen3-reranker-seq-cls", {"num_labels": 1}, "rerank", QWEN3_RERANKER_TEMPLATE),
-        ("Qwen3-Embedding-0.6B", {"head": "causal"}, "embed", None),
-        ("Qwen3-Embedding-tuned/checkpoint-500", {"head": "none"}, "embed", None),
+        (
+            "Qwen3-Embedding-0.6B",
+            {"head": "causal"},
+            "embed",
+            "Instruct: {instruction}\nQuery:{text}",
+        ),
+        (
+            "Qwen3-Embedding-tuned/checkpoint-500",
+            {"head": "none"},
+            "embed",
+            "Instruct: {instruction}\nQuery:{text}",
+        ),
         ("Qwen3-Embedding-sentiment", {}, "classify", None),
         ("Qwen3-Reranker-sentiment", {}, "classify", None),
     ],
@@ -143,25 +153,16 @@ def test_a_hub_name_brings_only_what_is_needed(causal, tmp_path, out, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("module", "config", "cause"),
-    [
-        ("1_Pooling", {"pooling_mode_mean_tokens": True}, "pooling_mode_mean_tokens"),
-        ("1_Pooling", {"pooling_mode": "cls"}, "cls"),
-        ("2_Dense", {}, "Dense"),
-    ],
-)
-def test_another_kind_of_embedder_is_refused(causal, out, module, config, cause):
-    add_module(causal, module, **config)
-    with pytest.raises(AmxError, match=cause):
-        export_model(causal, out, task="embed")
-
-
-@pytest.mark.parametrize(
     ("fixture", "options", "cause"),
     [
-        ("causal", {}, "no classification head"),
-        ("causal", {"labels": {"a": "yes", "b": " unheard"}}, "' unheard' is [2-9]"),
-        ("causal", {"labels": {"a": "yes", "b": ""}}, "'' is 0"),
+        ("causal", {"task": "classify"}, "no classification head"),
+        ("causal", {"template": "{text}"}, "no classification head"),
+        (
+            "causal",
+            {"labels": {"a": "yes", "b": " unheard"}, "problem_type": "regression"},
+            "one token",
+        ),
+        ("causal", {"labels": {"a": "yes", "b": ""}}, "a token of its own"),
         ("causal", {"labels": {"a": "yes", "b": "yes"}}, "a token of its own"),
         ("causal", {"labels": {"a": "yes"}}, "two labels or more"),
         ("causal", {"labels": ["yes", "no"]}, "map each label"),
@@ -171,7 +172,7 @@ def test_another_kind_of_embedder_is_refused(causal, out, module, config, cause)
         ("classifier", {"labels": LABELS}, "head of its own"),
         ("classifier", {"task": "rerank"}, "not 3"),
         ("classifier", {"task": "generate"}, "generate"),
-        ("classifier", {"weights": "int4"}, "int4"),
+        ("classifier", {"weights": "int2"}, "int2"),
         ("classifier", {"weights": "int8", "fuse": False}, "fused"),
         ("classifier", {"max_tokens": 0}, "max_tokens"),
         ("classifier", {"base": "other"}, "Only an adapter"),

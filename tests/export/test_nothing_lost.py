@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_amx import folder
 from onnxruntime_ep_amx.export import export_model
-from onnxruntime_ep_amx.folder import replacing
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored import folder
+from onnxruntime_ep_amx.stored.folder import replacing
 from tests.support.checkpoints import make_checkpoint
 from tests.support.reference import padded, random_rows
 from tests.support.sessions import open_raw
@@ -109,7 +109,7 @@ def test_a_failed_write_leaves_the_old_model(classifier, tmp_path, out, old, mis
     limit = (whole / "model.onnx_data").stat().st_size - missing_bytes
     preamble = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
     result = export_in_a_process(preamble, classifier, out)
-    assert f"AmxError: Cannot write {out}" in result.stderr and "File too large" in result.stderr
+    assert f"RunError: Cannot write {out}" in result.stderr and "File too large" in result.stderr
     assert contents(out) == old
     assert list(out.parent.glob("*out*")) == [out]
 
@@ -152,3 +152,35 @@ def test_a_file_system_that_cannot_exchange(classifier, out, old, monkeypatch):
         export_model(classifier, out, fuse=False)
     assert contents(out) == old
     assert open_raw(export_model(classifier, out, fuse=False))(INPUTS).shape == (2, 3)
+
+
+def test_a_folder_in_a_lower_layer_of_an_image(classifier, tmp_path, out, old, monkeypatch):
+    """There a folder cannot be renamed, nor its files linked to, but they can be replaced."""
+    expected = contents(export_model(classifier, tmp_path / "fresh", fuse=False))
+    (out / "notes.txt").write_text("mine")
+    (out / "merges.txt").write_text("of the old tokenizer")
+
+    def cross_device(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    libc = SimpleNamespace(renameat2=lambda *_: -1)
+    layered = SimpleNamespace(CDLL=lambda *_, **__: libc, get_errno=lambda: errno.EXDEV)
+    monkeypatch.setattr(folder, "ctypes", layered)
+    monkeypatch.setattr(os, "link", cross_device)
+    monkeypatch.setattr(os, "rename", cross_device)
+
+    replace = os.replace
+    with monkeypatch.context() as patch, pytest.raises(AmxError, match="Cannot write"):
+        patch.setattr(
+            os,
+            "replace",
+            lambda a, b: (cross_device if b == out / "model.onnx_data" else replace)(a, b),
+        )
+        export_model(classifier, out, fuse=False)
+    with pytest.raises(AmxError, match="run `ort-amx export`"):  # Never a mix of the two.
+        folder.read_manifest(out)
+
+    export_model(classifier, out, fuse=False)
+    assert (out / "notes.txt").read_text() == "mine"
+    (out / "notes.txt").unlink()
+    assert contents(out) == expected

@@ -3,13 +3,18 @@
 import contextlib
 import json
 import pickle
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 from onnxruntime_ep_amx.export import export_model
+from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.families import read_architecture
 from onnxruntime_ep_amx.messages import AmxError
 from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.families import FAMILIES
 
 INDEX = "model.safetensors.index.json"
 
@@ -23,17 +28,18 @@ def assert_refused(checkpoint, out, cause, **options):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "MistralForCausalLM"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "qwen3_moe", "architectures": ...}, "qwen3_moe"),
-        ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
+        ({"architectures": ["Qwen3ForQuestionAnswering"]}, "Qwen3ForQuestionAnswering"),
         ({"auto_map": {"AutoModel": "modeling.Custom"}}, "auto_map"),
-        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"mlp_bias": True}, "mlp_bias"),
-        ({"is_causal": False}, "is_causal"),
-        ({"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "rope_parameters"),
@@ -42,13 +48,52 @@ def assert_refused(checkpoint, out, cause, **options):
         ({"hidden_size": ...}, "hidden_size"),
         ({"id2label": {"1": "a", "2": "b", "3": "c"}}, "id2label"),
         ({"id2label": {"0": "a", "1": "b"}}, r"score.weight has shape \[3, 72\]"),
-        ({"num_hidden_layers": 3}, "layers.2.* is missing"),
+        ({"num_hidden_layers": 3, "layer_types": ...}, "layers.2.* is missing"),
         ({"intermediate_size": 100}, r"gate_proj.weight has shape \[108, 72\].*\[100, 72\]"),
     ],
 )
 def test_config(classifier, out, changes, cause):
     edit_config(classifier, **changes)
     assert_refused(classifier, out, cause)
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "value"),
+    [
+        ("bert", "is_decoder", True),
+        ("bert", "is_causal", True),
+        ("bert", "position_embedding_type", "relative_key"),
+        ("bert", "pruned_heads", {"0": [1]}),
+        ("roberta", "max_position_embeddings", 2),
+        ("distilbert", "activation", "mish"),
+        ("mpnet", "relative_attention_num_buckets", 64),
+        ("modernbert", "classifier_pooling", "max"),
+        ("modernbert", "layer_types", ["full_attention"]),
+        ("deberta-v3", "conv_kernel_size", 3),
+        ("deberta-v3", "embedding_size", 32),
+        ("nomic_bert", "prenorm", True),
+        ("nomic_bert", "rotary_emb_base", 50),
+        ("nomic_bert", "moe_every_n_layers", 2),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("llama, bidirectional", "use_sliding_window", True),
+    ],
+)
+def test_a_familys_own_setting(tmp_path, out, case, key, value):
+    checkpoint = FAMILIES[case].save(tmp_path / "checkpoint")
+    edit_config(checkpoint, **{key: value})
+    assert_refused(checkpoint, out, key)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_no_value_in_a_familys_config_gives_a_traceback(tmp_path, case):
+    config = json.loads((FAMILIES[case].save(tmp_path) / "config.json").read_text())
+    rope = Config(config).section("rope_parameters")
+    for junk in (None, 0, 1, -1, 10**12, 0.5, "text", [[]], {"a": []}):
+        changes = [{key: junk} for key in config]
+        changes += [{"rope_parameters": rope | {key: junk}} for key in rope]
+        for change in changes:
+            with contextlib.suppress(AmxError):
+                assert read_architecture(config | change).layers
 
 
 @pytest.mark.parametrize("junk", [None, -1, 10**12, "text", [[]], {"a": []}])
@@ -95,9 +140,9 @@ def test_quantized_tensor(classifier, out, dtype):
 
 
 def test_an_unused_tensor_is_reported(classifier, out, capsys):
-    edit_tensors(classifier, lambda tensors: tensors.update({"score.bias": torch.ones(3)}))
+    edit_tensors(classifier, lambda tensors: tensors.update({"model.norm.bias": torch.ones(72)}))
     export_model(classifier, out, fuse=False)
-    assert "score.bias" in capsys.readouterr().err
+    assert "norm.bias" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
@@ -121,6 +166,24 @@ def test_no_such_checkpoint(classifier, tmp_path, out):
     assert_refused(
         export_model(classifier, tmp_path / "first", fuse=False), out, "exported already"
     )
+
+
+@pytest.mark.parametrize(
+    ("best", "named"),
+    [(None, "last.*checkpoint-1000$"), ("/old/checkpoint-500", "best.*run/checkpoint-500$")],
+)
+def test_trainers_output_folder_says_which_step_to_name(classifier, tmp_path, out, best, named):
+    for step in (500, 1000):
+        folder = shutil.copytree(classifier, tmp_path / f"run/checkpoint-{step}")
+        (folder / "trainer_state.json").write_text(json.dumps({"best_model_checkpoint": best}))
+    assert_refused(tmp_path / "run", out, named)
+
+
+def test_a_value_head_says_what_to_do(causal, out):
+    head = {"v_head.summary.weight": torch.ones(1, 72), "v_head.summary.bias": torch.ones(1)}
+    safetensors.torch.save_file(head, causal / "value_head.safetensors")
+    assert_refused(causal, out, "value_head.safetensors.*save it as a sequence classifier")
+    assert export_model(causal, out, labels={"a": "no", "b": "yes"}, fuse=False) == out
 
 
 def test_a_pickle_is_never_loaded(classifier, tmp_path, out):

@@ -7,10 +7,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import safetensors.torch
 import torch
 
 from onnxruntime_ep_amx.export import export_model
-from tests.support.checkpoints import edit_config, make_checkpoint
+from onnxruntime_ep_amx.messages import AmxError
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
 from tests.support.reference import (
     FP32_TOLERANCE,
     load_reference,
@@ -80,6 +82,24 @@ def test_a_silent_config_means_what_it_means_to_transformers(tmp_path, family):
     edit_config(checkpoint, head_dim=..., rope_parameters=..., rms_norm_eps=..., layer_types=...)
     expected = reference_logits(load_reference(checkpoint), ROWS)
     assert error_of(checkpoint, tmp_path / "out", expected) < FP32_TOLERANCE
+
+
+def test_reads_the_names_of_a_compiled_model(classifier, out):
+    expected = reference_logits(load_reference(classifier), ROWS)
+    compiled = torch.compile(load_reference(classifier)).state_dict()
+    assert all(name.startswith("_orig_mod.") for name in compiled)
+    safetensors.torch.save_file(compiled, classifier / "model.safetensors")
+    assert error_of(classifier, out, expected) < FP32_TOLERANCE
+
+
+def test_the_user_says_whether_a_heads_bias_is_meant(classifier, out):
+    without, bias = reference_logits(load_reference(classifier), ROWS), torch.tensor([1.0, -2, 3])
+    edit_tensors(classifier, lambda tensors: tensors.update({"score.bias": bias}))
+    with pytest.raises(AmxError, match=r"score\.bias.*--head-bias.*--no-head-bias"):
+        export_model(classifier, out)
+    for meant, expected in ((True, without + bias.numpy()), (False, without)):
+        logits = open_raw(export_model(classifier, out, head_bias=meant, fuse=False))(padded(ROWS))
+        assert relative_error(logits, expected) < FP32_TOLERANCE
 
 
 def test_is_valid_standard_onnx(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.export import export_model
-from onnxruntime_ep_amx.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.onnx_files import load_model
+from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
+from onnxruntime_ep_amx.stored.onnx_files import load_model
 from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
 from tests.support.reference import (
     FP32_TOLERANCE,
@@ -45,8 +45,8 @@ def as_hub_cache(folder):
 
 
 def test_a_newer_format_is_refused(exported):
-    edit_manifest(exported, format_version=2)
-    with pytest.raises(AmxError, match=r"format version 2.* version 1: upgrade"):
+    edit_manifest(exported, format_version=4)
+    with pytest.raises(AmxError, match=r"format version 4.* version 3: upgrade"):
         read_manifest(exported)
 
 

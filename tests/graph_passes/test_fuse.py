@@ -9,8 +9,8 @@ import pytest
 
 from onnxruntime_ep_amx.graph_passes import fuse, pipeline
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.onnx_files import load_model, save_model
-from onnxruntime_ep_amx.sessions import open_session
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.onnx_files import load_model, save_model
 from tests.support.graphs import fuse_unpacked, interpret
 from tests.support.reference import FP32_TOLERANCE, padded, random_rows, relative_error
 
@@ -36,12 +36,12 @@ def test_the_graph_is_the_documented_one(exported, capsys):
     report = fuse(model, prefix=[5, 6], max_length=777)
 
     assert [node.op_type for node in model.graph] == [
-        *("PackTokens", "RotaryTable", "Gather", "Cast"),
-        *("QkvProjection", "Attention", "Linear", "GatedMlp"),
-        *("QkvProjection", "Attention", "Gather", "Linear", "GatedMlp"),
+        *("CheckVersion", "PackTokens", "RotaryTable", "Gather", "Cast"),
+        *("QkvProjection", "Attention", "Linear", "Mlp"),
+        *("QkvProjection", "Attention", "Gather", "Linear", "Mlp"),
         *("RmsNorm", "Head"),
     ]
-    assert {name: a.value for name, a in model.graph[0].attributes.items()} == {
+    assert {name: a.value for name, a in model.graph[1].attributes.items()} == {
         "vocab_size": 419,
         "max_length": 777,
         "pooling": "last_not_pad",
@@ -50,7 +50,7 @@ def test_the_graph_is_the_documented_one(exported, capsys):
         "layers": 2,
     }
     assert not report.left
-    assert "2 QkvProjection, 2 Attention, 2 Linear, 2 GatedMlp" in capsys.readouterr().err
+    assert "2 QkvProjection, 2 Attention, 2 Linear, 2 Mlp" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -58,7 +58,7 @@ def test_the_reference_bodies_compute_what_the_standard_graph_does(exported, kin
     path, feeds = exported(kind)[1], awkward_batch()
     model = load_model(path)
     assert not fuse_unpacked(model).left
-    (expected,) = ort.InferenceSession(path).run(None, feeds)
+    expected = ort.InferenceSession(path).run(None, feeds)[0]
     assert relative_error(interpret(model, feeds)[0], expected) < FP32_TOLERANCE
 
 
@@ -77,7 +77,7 @@ def test_declared_shapes_are_those_of_a_run(exported, tmp_path):
         assert result.dtype == value.dtype.numpy()
         for dim, size in zip(value.shape, result.shape, strict=True):
             assert size == (dim if isinstance(dim, int) else sizes.setdefault(dim.value, size))
-    assert sizes.keys() == {"batch", "packed_tokens", "plan_size"}
+    assert sizes.keys() == {"batch", "tokens", "packed_tokens", "plan_size"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -125,5 +125,5 @@ def test_the_embedding_is_as_narrow_as_loses_nothing(exported, dtype):
 
 
 def test_an_unknown_weight_format_is_refused(exported):
-    with pytest.raises(AmxError, match="bf16 or int8, not 'int4'"):
-        fuse(load_model(exported("classifier")[1]), weights="int4")
+    with pytest.raises(AmxError, match="bf16, int8 or int4, not 'int2'"):
+        fuse(load_model(exported("classifier")[1]), weights="int2")

@@ -10,8 +10,8 @@ from onnxruntime_ep_amx.graph_passes.constants import add_constant
 from onnxruntime_ep_amx.graph_passes.reference import BODIES
 from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
 from onnxruntime_ep_amx.graph_passes.weight_packing import pack_weights
-from onnxruntime_ep_amx.onnx_files import save_model
-from onnxruntime_ep_amx.sessions import open_session
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.onnx_files import save_model
 from tests.support.graphs import interpret
 from tests.support.reference import FP32_TOLERANCE, padded, random_rows, relative_error
 
@@ -50,9 +50,9 @@ class Case:
         self.graph.append(node)
         return node.outputs if outputs > 1 else node.outputs[0]
 
-    def pack(self, feeds, **attributes):
+    def pack(self, feeds, outputs=4, **attributes):
         inputs = [self.feed(array) for array in feeds.values()]
-        return self.op("PackTokens", *inputs, outputs=4, **LIMITS, **attributes)
+        return self.op("PackTokens", *inputs, outputs=outputs, **LIMITS, **attributes)
 
     def check(self, *outputs, within, weights="bf16"):
         self.graph.outputs.extend(outputs)
@@ -85,7 +85,7 @@ def ragged(lengths=(70, 1, 33, 9)):
 
 
 def test_every_operator_has_a_schema_and_a_body():
-    assert {schema.name for schema in operators.SCHEMAS} == BODIES.keys()
+    assert operators.SCHEMAS.keys() == operators.OUTPUT_SHAPES.keys() == BODIES.keys()
 
 
 @pytest.mark.parametrize("pooling", ["none", "last", "last_not_pad"])
@@ -99,11 +99,41 @@ def test_pack_tokens(case, pooling, given_positions):
     case.check(tokens, positions, rows, within=0)
 
 
+@pytest.mark.parametrize("pooling", ["none", "first", "last_not_pad"])
+def test_pack_tokens_for_an_encoder(case, pooling):
+    feeds = ragged()
+    feeds["attention_mask"][1] = 0
+    tokens, positions, _, rows, cells = case.pack(feeds, 5, pooling=pooling, pad_id=0, causal=0)
+    case.check(tokens, positions, rows, cells, within=0)
+
+
+def test_pack_tokens_with_marked_cells(case):
+    feeds = ragged()
+    feeds["attention_mask"][1] = 0
+    feeds["position_ids"] = np.arange(70)[None]
+    feeds["logits_mask"] = feeds["attention_mask"] * (np.arange(70) % 11 == 9)
+    tokens, positions, _, rows = case.pack(feeds, pooling="marked")
+    case.check(tokens, positions, rows, within=0)
+
+
+def test_sum_tokens(case):
+    feeds = ragged()
+    rows = case.pack(feeds, pooling="none")[3]
+    x = case.noise(int(feeds["attention_mask"].sum()), 13)
+    case.check(case.op("SumTokens", x, rows, case.noise(4, 70)), within=FP32_TOLERANCE)
+
+
 def test_unpack_tokens(case):
     feeds = ragged()
     rows = case.pack(feeds, pooling="none")[3]
     x = case.noise(int(feeds["attention_mask"].sum()), 13)
     case.check(case.op("UnpackTokens", x, rows), within=0)
+
+
+@pytest.mark.parametrize(("weights", "within"), [("bf16", 0), ("int8", PRODUCT["int8"])])
+def test_embedding(case, weights, within):
+    rows = case.op("Embedding", case.feed(np.array([74, 0, 33, 33])), case.weights(75, HIDDEN))
+    case.check(rows, within=within, weights=weights)
 
 
 def test_rotary_table(case):
@@ -160,6 +190,32 @@ def test_gated_mlp(case, weights):
     gate_up, down = case.weights(2 * FFN, HIDDEN), case.weights(HIDDEN, FFN)
     result = case.op("GatedMlp", x, gain, gate_up, down, epsilon=0.1)
     case.check(result, within=2 * PRODUCT[weights], weights=weights)
+
+
+@pytest.mark.parametrize(("activation", "rows"), [("gelu", FFN), ("gelu_tanh", 2 * FFN)])
+def test_mlp(case, activation, rows):
+    x, up, down = case.noise(TOKENS, HIDDEN), case.weights(rows, HIDDEN), case.weights(HIDDEN, FFN)
+    biases = case.weights(rows), case.weights(HIDDEN)
+    result = case.op("Mlp", x, up, down, None, *biases, x, activation=activation)
+    case.check(result, within=2 * PRODUCT["bf16"])
+
+
+def test_attention_with_a_window_and_buckets(case):
+    feeds, sizes = ragged(), HEADS | {"kv_heads": 6}
+    tokens = int(feeds["attention_mask"].sum())
+    plan = case.pack(feeds, pooling="none", causal=0)[2]
+    buckets = add_constant(case.graph, "buckets", np.arange(15) // 3)
+    tables = case.weights(5, 6), case.weights(5, 120), case.weights(5, 120)
+    q, kv = case.noise(tokens, 120), case.noise(tokens, 240)
+    result = case.op(
+        "Attention", q, kv, plan, None, buckets, *tables, scale=0.2, window=11, **sizes
+    )
+    case.check(result, within=2 * PRODUCT["bf16"])
+
+
+def test_layer_norm(case):
+    x, gain, bias = case.noise(TOKENS, 75), case.weights(75), case.weights(75)
+    case.check(case.op("LayerNorm", x, gain, bias, epsilon=0.1), within=FP32_TOLERANCE)
 
 
 def test_rms_norm(case):

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from onnxruntime_ep_amx.folder import MODEL_FILE
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE
 from tests.operators.nodes import open_session
 
 SHAPES = [(1, 70), (3, 45), (2, 33), (1, 90), (1, 1), (9, 17), (1, 150)]

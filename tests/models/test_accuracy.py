@@ -8,13 +8,17 @@ import functools
 import pytest
 import torch
 
+from tests.support.families import FAMILIES, FUSED
 from tests.support.reference import (
     INT8_TOLERANCE,
     load_reference,
+    open_rows,
     padded,
     random_rows,
     reference_embeddings,
     reference_logits,
+    reference_means,
+    reference_outputs,
     relative_error,
 )
 from tests.support.sessions import open_raw
@@ -85,3 +89,19 @@ def test_rows_up_to_the_models_limit(checkpoint, exported, isa):
     expected, bf16_error = reference(folder, lengths=lengths)
     logits = open_raw(exported(folder))(padded(random_rows(lengths)))
     assert relative_error(logits, expected) <= bf16_error
+
+
+@pytest.mark.parametrize(("case", "task"), FUSED)
+def test_families(family, exported, isa, case, task):
+    folder = family(case, task)
+    expected, bf16_error = reference(
+        folder, reference_means if task == "embed" else reference_outputs
+    )
+    assert relative_error(open_rows(exported(folder))(ROWS), expected) <= bf16_error
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_families_in_int8(family, exported, isa, case):
+    folder = family(case, "classify")
+    logits = open_rows(exported(folder, weights="int8"))(ROWS)
+    assert relative_error(logits, reference(folder, reference_outputs)[0]) <= INT8_TOLERANCE

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_amx import Classifier
+from onnxruntime_ep_amx.stored.manifest import parse_manifest
+from onnxruntime_ep_amx.text.encoding import Encoder
 from tests.support.reference import INT8_TOLERANCE, padded, relative_error
 from tests.support.sessions import open_raw
 
@@ -28,3 +30,11 @@ def test_a_stored_folder_gives_its_logits(isa, weights):
     scores = [list(prediction.scores.values()) for prediction in predictions]
     softmax = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
     np.testing.assert_allclose(scores, softmax, rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", json.loads((STORED / "prompts.json").read_text()), ids=range(6))
+def test_texts_get_the_ids_that_release_0_1_gave_them(case):
+    stored = {"format_version": 1, "max_tokens": 25} | case
+    encoder = Encoder(STORED / "bf16/tokenizer.json", parse_manifest(stored, {}, "folder"))
+    (row,) = encoder.encode([case["texts"]], case["instruction"])
+    assert (row.ids, row.truncated) == (case["ids"], case["truncated"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxruntime_ep_amx.onnx_files import load_model
+from onnxruntime_ep_amx.stored.onnx_files import load_model
 from tests.support.checkpoints import token_ids
 from tests.support.reference import (
     FP32_TOLERANCE,

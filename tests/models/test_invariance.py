@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxruntime_ep_amx.onnx_files import load_model
-from onnxruntime_ep_amx.prompts import Prompt
-from tests.support.reference import padded, random_rows
+from onnxruntime_ep_amx.stored.folder import read_manifest
+from onnxruntime_ep_amx.stored.onnx_files import load_model
+from onnxruntime_ep_amx.text.encoding import Encoder
+from tests.support.families import FAMILIES, FUSED
+from tests.support.reference import open_rows, padded, random_rows
 from tests.support.sessions import open_raw
 
 ROWS = random_rows([1, 2, 15, 16, 17, 31, 33, 65, 140])
@@ -16,7 +18,7 @@ TEMPLATES = {
 }
 
 
-@pytest.fixture(params=["bf16", "int8"])
+@pytest.fixture(params=["bf16", "int8", "int4"])
 def weights(request):
     return request.param
 
@@ -38,6 +40,25 @@ def test_batch_and_padding(folder, isa):
         assert_array_equal(run(padded(ROWS, side)), expected)
         assert_array_equal(run(padded(ROWS[::-1], side, pad_id=77, length=157)), expected[::-1])
         assert_array_equal(run(padded(ROWS[3:4], side, length=19)), expected[3:4])
+
+
+@pytest.mark.parametrize(
+    ("case", "task", "weights"),
+    [
+        *((case, task, "bf16") for case, task in FUSED if case in FAMILIES),
+        *((case, "classify", "int8") for case in FAMILIES),
+    ],
+)
+def test_families(family, exported, isa, case, task, weights):
+    """Each row's positions start anew, and only a causal model may share what rows start with."""
+    folder = exported(family(case, task), weights=weights)
+    rows = [*ROWS[::2], ROWS[-1][:70], ROWS[-1][:40] + ROWS[2]]
+    one_thread, run = open_rows(folder), open_rows(folder, threads=3)
+    expected = np.concatenate([one_thread([row]) for row in rows])
+    assert_array_equal(run(rows), expected)
+    # In this much padding, a window holds nothing else.
+    assert_array_equal(run(rows, "left", pad_id=77, length=256), expected)
+    assert_array_equal(run(rows[:1], length=256), expected[:1])
 
 
 def test_threads(folder, isa):
@@ -63,9 +84,7 @@ def test_shared_prefixes(folder, isa):
 def test_a_templates_cached_start(checkpoint, exported, isa, weights, template):
     source = checkpoint(num_labels=19)
     folder = exported(source, template=template, weights=weights)
-    start = Prompt(
-        folder / "tokenizer.json", template, task="classify", max_tokens=512
-    ).fixed_start()
+    start = Encoder(folder / "tokenizer.json", read_manifest(folder)).fixed_start()
     assert prefix_of(folder) == start and len(start) > 1
 
     tail, long_tail = random_rows([5, 70], seed=2)

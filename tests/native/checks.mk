@@ -1,10 +1,16 @@
 # The stand-alone kernel check in its several builds, and the oldest runtime. See docs/testing.md.
 .PHONY: check-sanitizers check-threads check-arm check-old-cpu check-avx512 check-old-runtime
 
-# Tracking the scope of every vector in the unrolled kernels would double the time to compile.
-CHECK_OPTIONS_sanitizers = -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined \
-	-fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
-CHECK_OPTIONS_threads = -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=thread"
+# Compiling dominates these checks. So they optimise little, and leave out the back ends that this
+# CPU would not run. Tracking the scope of every vector in the kernels would double the time.
+if_cpu_has = $(if $(shell grep -w -m 1 $(1) /proc/cpuinfo),$(2),$(3))
+NOT_RUN = $(call if_cpu_has,avx512_vnni,tiles_avx2,tiles_avx512;avx512);$\
+	$(call if_cpu_has,avx512bw,,avx512bw);$(call if_cpu_has,avx_vnni,,avxvnni)
+CHECK_OPTIONS_sanitizers = -DAMX_LEAVE_OUT="$(NOT_RUN)" -DCMAKE_CXX_FLAGS="-Og -g1 \
+	-fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
+# Threads meet only in common code, and avx2 and amx between them take all its paths.
+CHECK_OPTIONS_threads = -DAMX_LEAVE_OUT="tiles_avx512;avx512;avx512bw;avxvnni;$\
+	$(call if_cpu_has,avx2,portable)" -DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=thread"
 CHECK_OPTIONS_static = -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static
 CHECK_OPTIONS_arm = $(CHECK_OPTIONS_static) -DCMAKE_SYSTEM_NAME=Linux \
 	-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
@@ -14,29 +20,50 @@ LINUX_IMAGE = $(lastword $(wildcard /boot/vmlinuz-*))
 OLDEST_RUNTIME = 1.24.4
 
 # Each build keeps its own folder, and CMake decides what is stale.
-.PHONY: FORCE
+.PHONY: FORCE qemu-user
 build/check-%/$(CHECK): FORCE | .venv/builder
-	$(BIN)/cmake -S . -B build/check-$* --log-level=WARNING -DAMX_KERNEL_CHECK=ON \
+	$(BIN)/cmake -S . -B build/check-$* -G Ninja --log-level=WARNING -DAMX_KERNEL_CHECK=ON \
 		-DPython_EXECUTABLE=$(abspath $(PYTHON)) -DAMX_HEADERS_DIR=$(HEADERS) $(CHECK_OPTIONS_$*)
-	$(BIN)/cmake --build build/check-$* --parallel $$(nproc)
+	$(BIN)/cmake --build build/check-$* --parallel $(CORES) --target kernel_check
 
 check-sanitizers check-threads: check-%: build/check-%/$(CHECK)
 	ORT_AMX_EMULATED=1 $< $(SEEDS)
 
-check-arm: build/check-arm/$(CHECK)
-	qemu-aarch64 $< $(SEEDS)
+# A back end that is named must run. With no name, those that the CPU lacks must be left alone.
+check-arm: build/check-arm/$(CHECK) | .venv/tools
+	qemu-aarch64 -cpu max $< $(SEEDS) neonbf16
+	qemu-aarch64 -cpu neoverse-n1 $< $(SEEDS) neondot
+	qemu-aarch64 -cpu neoverse-n1 $< 1
+	qemu-aarch64 -cpu cortex-a53 $< $(SEEDS)
+	clang-tidy --quiet -p build/check-arm ep_plugin/kernels/neon/backend.cc ep_plugin/kernels/cpu.cc
 
-check-old-cpu: build/check-static/$(CHECK)
+# This one links the very objects that are installed.
+$(EDITABLE)/$(CHECK): FORCE | .venv/tools
+	$(BIN)/cmake --build $(EDITABLE) --parallel $(CORES) --target kernel_check planted_leak
+
+check-old-cpu: SEEDS = 6
+check-old-cpu: $(EDITABLE)/$(CHECK) | qemu-user
+ifeq ($(shell uname -m),x86_64)
 	qemu-x86_64 -cpu qemu64 $< $(SEEDS)
+	@echo "A planted leak of AVX2 must die of an illegal instruction:"
+	ulimit -c 0; qemu-x86_64 -cpu qemu64 $(<D)/planted_leak 1; test $$? = 132
+else
+	qemu-aarch64 -cpu cortex-a53 $< $(SEEDS)
+endif
+
+qemu-user:
+	@command -v qemu-$$(uname -m) >/dev/null || \
+		{ apt-get update -qq && apt-get install -qq --no-install-recommends qemu-user; } || \
+		{ echo "Install qemu-user (7.2 or later), which takes root."; exit 1; }
 
 check-avx512: SEEDS = 12
 check-avx512: build/check-static/$(CHECK)
 	tests/native/run_in_bochs.sh "$(LINUX_IMAGE)" $< $(SEEDS) avx512 avx512bw amx
 
-build/onnxruntime-$(OLDEST_RUNTIME):
+build/onnxruntime-$(OLDEST_RUNTIME): | .venv/builder
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ onnxruntime==$(OLDEST_RUNTIME)
 
 check-old-runtime: export PYTHONPATH = $(abspath $<)
-check-old-runtime: build/onnxruntime-$(OLDEST_RUNTIME)
+check-old-runtime: build/onnxruntime-$(OLDEST_RUNTIME) | .venv/tools
 	$(PYTHON) -c "import onnxruntime; assert onnxruntime.__version__ == '$(OLDEST_RUNTIME)'"
 	$(PYTHON) -m pytest -q tests/operators tests/load tests/models/test_inputs.py tests/tasks

@@ -46,6 +46,8 @@ inline double activate(Activation activation, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::kSilu:
       return x / (1 + std::exp(-x));
+    case Activation::kTanh:
+      return std::tanh(x);
     default:
       return x;
   }
@@ -60,14 +62,25 @@ inline Row linear(const LinearJob& job, Matrix<const float> weights, size_t row)
   return y;
 }
 
-inline Row gated_mlp(const GatedMlpJob& job, Matrix<const float> gate_up, Matrix<const float> down,
-                     size_t row) {
-  const Row both = product(normalised(row_of(job.x, row), job.norm), gate_up);
+inline Row mlp(const MlpJob& job, Matrix<const float> up, Matrix<const float> down, size_t row) {
+  const Row first = product(normalised(row_of(job.x, row), job.norm), up, job.up_bias);
   Row hidden(down.columns);
   for (size_t i = 0; i < hidden.size(); ++i) {
-    hidden[i] = activate(Activation::kSilu, both[i]) * both[hidden.size() + i];
+    hidden[i] = activate(job.activation, first[i]) * (job.up.gated ? first[hidden.size() + i] : 1);
   }
-  return product(hidden, down, job.x[row]);
+  Row y = product(hidden, down, job.down_bias);
+  for (size_t n = 0; n < y.size() && job.residual.data != nullptr; ++n)
+    y[n] += job.residual[row][n];
+  return y;
+}
+
+inline Row layer_norm(const LayerNormJob& job, size_t row) {
+  Row y = row_of(job.x, row);
+  const double mean = std::reduce(y.begin(), y.end()) / static_cast<double>(y.size());
+  for (double& value : y) value -= mean;
+  normalise(y, job.norm);
+  for (size_t k = 0; k < y.size() && job.bias != nullptr; ++k) y[k] += job.bias[k];
+  return y;
 }
 
 // A token's queries, keys and values.
@@ -77,7 +90,7 @@ inline Row qkv(const QkvJob& job, Matrix<const float> weights, size_t token) {
   for (size_t index = 0; index < job.heads.queries + job.heads.keys; ++index) {
     const std::span head(&y[index * job.heads.size], job.heads.size);
     normalise(head, index < job.heads.queries ? job.query_norm : job.key_norm);
-    for (size_t i = 0; i < half; ++i) {
+    for (size_t i = 0; i < half && job.rotary.data != nullptr; ++i) {
       const double cosine = job.rotary[token][i];
       const double sine = job.rotary[token][half + i];
       const double first = head[i];
@@ -88,23 +101,56 @@ inline Row qkv(const QkvJob& job, Matrix<const float> weights, size_t token) {
   return y;
 }
 
+inline double score(const AttentionJob& job, size_t head, const float* q, const float* key,
+                    int64_t distance) {
+  const size_t size = job.heads.size;
+  const auto dot = [=](const float* a, const float* b) {
+    return std::inner_product(a, a + size, b, 0.0, std::plus(), std::multiplies<double>());
+  };
+  const auto& [buckets, bias, keys, queries] = job.relative;
+  if (buckets.empty()) return dot(q, key) * job.scale;
+  const int64_t reach = std::ssize(buckets) / 2;
+  const int64_t bucket = buckets[reach + std::clamp(distance, -reach, reach)];
+  return (dot(q, key) + (keys.data != nullptr ? dot(q, keys[bucket] + head * size) : 0) +
+          (queries.data != nullptr ? dot(key, queries[bucket] + head * size) : 0)) *
+             job.scale +
+         (bias.data != nullptr ? bias[bucket][head] : 0);
+}
+
+// Calls visit(column, head) for each token that `row` of job.kv may see, but for a window.
+// head(index) gives one of the token's key heads or value heads.
+void for_each_key(const AttentionJob& job, int64_t row, const auto& visit) {
+  const size_t size = job.heads.size;
+  while (!job.causal && row + 1 < static_cast<int64_t>(job.kv.rows) && job.parents[row + 1] >= 0)
+    ++row;
+  for (; row >= 0; row = job.parents[row])
+    visit(job.columns[row], [&](size_t head) -> const float* { return job.kv[row] + head * size; });
+  if (row == -1) return;
+  const CachedStart start = job.starts[-2 - row];
+  for (int32_t column = 0; column < start.tokens; ++column) {
+    const float* page = job.pages.data + job.block_table[start.first_entry + column / kPageTokens] *
+                                             job.pages.stride;
+    visit(column,
+          [&](size_t head) { return page + (head * kPageTokens + column % kPageTokens) * size; });
+  }
+}
+
 inline Row attention(const AttentionJob& job, size_t row) {
-  const auto cached = static_cast<int64_t>(job.cached_kv.rows);
   const size_t size = job.heads.size;
   const int64_t own = job.query_rows != nullptr ? job.query_rows[row] : static_cast<int64_t>(row);
   Row y(job.q.columns);
   for (size_t head = 0; head < job.heads.queries; ++head) {
     const float* q = job.q[row] + head * size;
-    const size_t offset = head / (job.heads.queries / job.heads.keys) * size;
+    const size_t kv_head = head / (job.heads.queries / job.heads.keys);
     double total = 0;
-    for (int64_t token = cached + own; token >= 0;
-         token = token < cached ? token - 1 : job.parents[token - cached]) {
-      const float* key = (token < cached ? job.cached_kv[token] : job.kv[token - cached]) + offset;
-      const float* value = key + job.kv.columns / 2;
-      const double weight = std::exp(std::inner_product(q, q + size, key, 0.0) * job.scale);
+    for_each_key(job, own, [&](int64_t column, const auto& token) {
+      const int64_t distance = column - job.columns[own];
+      if (job.window > 0 && static_cast<size_t>(std::abs(distance)) >= job.window) return;
+      const float* value = token(job.heads.keys + kv_head);
+      const double weight = std::exp(score(job, head, q, token(kv_head), distance));
       total += weight;
       for (size_t i = 0; i < size; ++i) y[head * size + i] += weight * value[i];
-    }
+    });
     for (size_t i = 0; i < size; ++i) y[head * size + i] /= total;
   }
   return y;

@@ -16,7 +16,11 @@
 
 namespace amx::check {
 
+inline constexpr WeightFormat kFormats[] = {WeightFormat::kBf16, WeightFormat::kInt8,
+                                            WeightFormat::kInt4};
+
 struct Weights {
+  // In int4, what packing left of them, or its error would hide a kernel's.
   Matrix<const float> plain;
   PackedWeights packed;
 };
@@ -24,12 +28,9 @@ struct Weights {
 class Trial {
  public:
   Trial(const Isa& isa, unsigned seed)
-      : isa_(isa),
-        seed_(seed),
-        format_(seed % 2 == 0 ? WeightFormat::kBf16 : WeightFormat::kInt8),
-        random_(seed) {}
+      : isa_(isa), seed_(seed), format_(kFormats[seed % std::size(kFormats)]), random_(seed) {}
 
-  std::string_view isa() const { return isa_.name; }
+  const Isa& isa() const { return isa_; }
   unsigned seed() const { return seed_; }
   WeightFormat format() const { return format_; }
   const std::string& shapes() const { return shapes_; }
@@ -58,14 +59,26 @@ class Trial {
     return matrix;
   }
 
-  const float* vector_or_none(size_t size) { return toss() ? random(1, size).data : nullptr; }
+  Matrix<float> random_or_none(size_t rows, size_t columns, double deviation = 1) {
+    return toss() ? random(rows, columns, deviation) : Matrix<float>{};
+  }
+
+  const float* vector_or_none(size_t size) { return random_or_none(1, size).data; }
+
+  Activation activation() {
+    return static_cast<Activation>(between(0, static_cast<size_t>(Activation::kTanh)));
+  }
 
   Weights pack(Matrix<const float> plain, bool gated = false) {
     const WeightShape shape{plain.rows / (gated ? 2 : 1), plain.columns, format_, gated};
     const std::span bytes = bytes_.emplace_back(1, WeightLayout(shape).size).values();
     pack_weights(plain, shape, bytes);
     shapes_of_weights_.push_back(shape);
-    return {plain, PackedWeights(bytes)};
+    const PackedWeights packed(bytes);
+    if (format_ != WeightFormat::kInt4) return {plain, packed};
+    const Matrix<float> rounded = floats_.emplace_back(plain.rows, plain.columns);
+    for (size_t row = 0; row < plain.rows; ++row) unpack_row(packed, row, rounded[row]);
+    return {rounded, packed};
   }
 
   // They take inputs of unit deviation to outputs of the same.
@@ -73,30 +86,37 @@ class Trial {
     return pack(random(outputs, inputs, 1 / std::sqrt(inputs)), gated);
   }
 
-  // Runs the job plainly, and then with other threads, blockings and inner kernels, which must
+  // Runs the job plainly, and then with other threads, blockings and micro-kernels, which must
   // change no bit.
   template <class Job>
   void run(const Job& job, std::initializer_list<Matrix<float>> outputs) {
-    const auto result = [&](size_t threads, const Tuning& tuning, Pipes pipes) {
+    const auto result = [&](size_t threads, const Tuning& tuning, Pipes pipes,
+                            const Caches& caches) {
       spoil_scratch();
       for (const Matrix<float>& out : outputs) std::fill(out[0], out[out.rows], NAN);
-      isa_.backend->run(job, {ThreadPool(threads), tuning, pipes});
+      isa_.backend()->run(job, {ThreadPool(threads), tuning, pipes, caches});
       std::string bits;
       for (const Matrix<float>& out : outputs) {
         bits.append(reinterpret_cast<char*>(out[0]), reinterpret_cast<char*>(out[out.rows]));
       }
       return bits;
     };
-    const std::string plain = result(1, {}, Pipes::kShared);
+    const std::string plain = result(1, {}, Pipes::kShared, shared_caches());
+    // Two siblings, whose L2 is so small that these shapes take several blocks and passes.
+    const Caches small{{16 << 10, 2}, {size_t{1} << between(13, 17), 2}, 2};
+    require(result(2, {}, Pipes::kShared, small) == plain, "the bits change with an L2 of ",
+            small.l2.bytes);
     for (const LoopOrder order : {LoopOrder::kActivationsStay, LoopOrder::kWeightsStay}) {
       const Blocking blocking{size(100), size(200), size(200), order};
       const size_t threads = between(1, 3);
       for (const Pipes pipes : {Pipes::kShared, Pipes::kSpareAdders}) {
         if (pipes != Pipes::kShared && isa_.name != "avx512") continue;  // The others ignore it.
-        require(result(threads, everywhere(blocking), pipes) == plain, "the bits change with ",
-                threads, " threads and blocks of ", blocking.rows, "x", blocking.columns, "x",
-                blocking.depth, order == LoopOrder::kWeightsStay ? ", weights staying" : "",
-                pipes == Pipes::kSpareAdders ? ", with spare adders" : "");
+        require(
+            result(threads, everywhere(blocking), pipes, toss() ? small : shared_caches()) == plain,
+            "the bits change with ", threads, " threads and blocks of ", blocking.rows, "x",
+            blocking.columns, "x", blocking.depth,
+            order == LoopOrder::kWeightsStay ? ", weights staying" : "",
+            pipes == Pipes::kSpareAdders ? ", with spare adders" : "");
       }
     }
   }
@@ -119,7 +139,7 @@ class Trial {
   Tuning everywhere(const Blocking& blocking) const {
     Tuning tuning;
     for (const WeightShape& shape : shapes_of_weights_) {
-      for (const size_t rows : kTunedRows) tuning[ProductKey::of(shape, rows)] = blocking;
+      for (const size_t rows : kTunedRows) tuning[GemmKey::of(shape, rows)] = blocking;
     }
     return tuning;
   }

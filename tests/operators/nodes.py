@@ -7,21 +7,16 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.runtime import get_library_path
+from onnxruntime_ep_amx.running.runtime import get_library_path
 
-DOMAIN = "onnxruntime_ep_amx"
 REFUSALS = (Fail, InvalidArgument, RuntimeException)
 
 PORTS = {
-    "PackTokens": ("input_ids attention_mask position_ids", "tokens positions plan rows"),
-    "RotaryTable": ("positions frequencies", "y"),
-    "QkvProjection": ("x gain weights rotary bias q_gain k_gain query_rows", "q kv"),
-    "Attention": ("q kv plan query_rows", "y"),
-    "Linear": ("x weights bias residual", "y"),
-    "GatedMlp": ("x gain gate_up down", "y"),
-    "RmsNorm": ("x gain", "y"),
-    "Head": ("x weights bias", "y"),
-    "UnpackTokens": ("x rows", "y"),
+    op_type: (
+        [name for name, *_ in inputs],
+        [name for name, _, optional in outputs if not optional],
+    )
+    for op_type, inputs, outputs, _ in _native.operator_schemas()
 }
 
 
@@ -46,21 +41,30 @@ def open_session(model, threads=1):
     return ort.InferenceSession(model.SerializeToString() if is_proto else model, options)
 
 
-def open_node(op_type, inputs, threads=1, **attributes):
+def open_node(op_type, inputs, threads=1, more_outputs=(), **attributes):
     """A function from named inputs of any shape to the output, or outputs. None is absent."""
-    ports, outputs = map(str.split, PORTS[op_type])
+    ports, outputs = PORTS[op_type]
+    outputs = [*outputs, *more_outputs]
     inputs = {name: array for name, array in inputs.items() if array is not None}
     names = [port if port in inputs else "" for port in ports]
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, outputs, domain=DOMAIN, **attributes)],
+        [
+            helper.make_node(
+                op_type,
+                names,
+                [f"{name}:out" for name in outputs],
+                domain=_native.DOMAIN,
+                **attributes,
+            )
+        ],
         op_type,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
             for name, array in inputs.items()
         ],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [helper.make_empty_tensor_value_info(f"{name}:out") for name in outputs],
     )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, 1)]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_native.DOMAIN, 1)]
     session = open_session(helper.make_model(graph, opset_imports=opsets, ir_version=10), threads)
 
     def run(**changes):
@@ -78,7 +82,9 @@ def pack(weights, weight_format="bf16", gated=False):
     return _native.pack_weights(weights, weight_format, gated)
 
 
-def plan_for(input_ids, attention_mask):
+def plan_for(input_ids, attention_mask, **attributes):
     """The outputs of PackTokens without pooling."""
     inputs = {"input_ids": np.int64(input_ids), "attention_mask": np.int64(attention_mask)}
-    return run_node("PackTokens", inputs, vocab_size=1000, max_length=1000, pooling="none")
+    return run_node(
+        "PackTokens", inputs, vocab_size=1000, max_length=1000, pooling="none", **attributes
+    )

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
 
+from onnxruntime_ep_amx import _native
 from tests.operators.nodes import REFUSALS, open_node, pack, plan_for, run_node, seeded
 
 LAYOUT = {"heads": 4, "kv_heads": 2, "head_dim": 6}
@@ -38,6 +39,7 @@ def valid(op_type):
             {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": ids},
             {"vocab_size": 50, "max_length": 4, "pooling": "last_not_pad", "pad_id": 0},
         ),
+        "Embedding": ({"tokens": picked, "weights": pack(floats(7, 20))}, {}),
         "RotaryTable": ({"positions": np.arange(5), "frequencies": floats(3)}, {}),
         "QkvProjection": (
             dict(**qkv, q_gain=floats(6), k_gain=floats(6), query_rows=picked),
@@ -45,13 +47,20 @@ def valid(op_type):
         ),
         "Attention": (
             {"q": floats(2, 24), "kv": floats(5, 24), "plan": plan, "query_rows": picked},
-            dict(scale=0.5, **LAYOUT),
+            dict(scale=0.5, window=3, **LAYOUT),
         ),
         "Linear": (
             {"x": x, "weights": pack(floats(7, 20)), "bias": floats(7), "residual": floats(5, 7)},
             {},
         ),
         "GatedMlp": (dict(x=x, gain=gain, **mlp), {"epsilon": 1e-6}),
+        "Mlp": (
+            {"x": x, "up": mlp["gate_up"], "down": mlp["down"], "gain": gain, "residual": x}
+            | {"up_bias": floats(66), "down_bias": floats(20)},
+            {"activation": "gelu", "epsilon": 1e-6},
+        ),
+        "LayerNorm": ({"x": x, "gain": gain, "bias": gain}, {"epsilon": 1e-6}),
+        "SumTokens": ({"x": x, "rows": np.int64([[0, -1], [2, 4]]), "weights": floats(2, 2)}, {}),
         "RmsNorm": ({"x": x, "gain": gain}, {"epsilon": 1e-6}),
         "Head": ({"x": x, "weights": floats(3, 20), "bias": floats(3)}, {}),
         "UnpackTokens": ({"x": x, "rows": np.int64([[0, 1, -1], [2, 3, 4]])}, {}),
@@ -80,11 +89,15 @@ def with_header(packed, field, value):
 # Each operator, and the (input, axis) whose size nothing else depends on.
 FREE_AXES = {
     "PackTokens": [],
+    "Embedding": [("tokens", 0)],
     "RotaryTable": [("positions", 0), ("frequencies", 0)],
     "QkvProjection": [("query_rows", 0)],
     "Attention": [],
     "Linear": [],
     "GatedMlp": [("x", 0)],
+    "Mlp": [],
+    "LayerNorm": [("x", 0)],
+    "SumTokens": [("x", 1)],
     "RmsNorm": [("x", 0)],
     "Head": [("x", 0)],
     "UnpackTokens": [("x", 1), ("rows", 0), ("rows", 1)],
@@ -108,11 +121,32 @@ def test_every_axis_shortened_or_emptied(op_type):
                     assert_refused(op_type, cause, **{name: array.take(range(kept), axis)})
 
 
-@pytest.mark.parametrize("op_type", ["Linear", "GatedMlp", "RmsNorm", "Head"])
+@pytest.mark.parametrize("op_type", ["Linear", "GatedMlp", "Mlp", "RmsNorm", "Head"])
 def test_no_tokens_give_no_rows(isa, op_type):
     inputs, attributes = valid(op_type)
     emptied = {name: inputs[name][:0] for name in ("x", "residual") if name in inputs}
     assert len(run_node(op_type, inputs | emptied, **attributes)) == 0
+
+
+@pytest.mark.parametrize("tokens", [5, 0])
+def test_no_query_rows_give_no_queries(isa, tokens):
+    inputs, attributes = valid("QkvProjection")
+    all_kv = run_node("QkvProjection", inputs, **attributes)[1]
+    cut = {name: inputs[name][:tokens] for name in ("x", "rotary")} | {"query_rows": np.int64([])}
+    q, kv = run_node("QkvProjection", inputs | cut, **attributes)
+    assert q.shape == (0, 24)
+    assert_array_equal(kv, all_kv[:tokens])
+    plan = plan_for([range(5)], [np.arange(5) < tokens])[2]
+    inputs = {"q": q, "kv": kv, "plan": plan, "query_rows": np.int64([])}
+    assert run_node("Attention", inputs, **valid("Attention")[1]).shape == (0, 24)
+
+
+@pytest.mark.parametrize("marks", [[2, 0], [0, 1]])
+def test_a_mark_is_a_one_at_an_attended_token(marks):
+    inputs = {"input_ids": [[3, 4]], "attention_mask": [[1, 0]], "logits_mask": [marks]}
+    inputs = {name: np.int64(rows) for name, rows in inputs.items()}
+    with pytest.raises(REFUSALS, match="must be 0, or 1 at an attended token"):
+        run_node("PackTokens", inputs, vocab_size=5, max_length=2, pooling="marked")
 
 
 @pytest.mark.parametrize(
@@ -125,10 +159,15 @@ def test_no_tokens_give_no_rows(isa, op_type):
         ("PackTokens", "attention_mask", (1, 0), -1, "attention_mask[1, 0] is -1"),
         ("PackTokens", "position_ids", (0, 1), -1, "position_ids[0, 1] is -1"),
         ("PackTokens", "position_ids", (0, 1), 2**63 - 1, "position_ids[0, 1] is 9223"),
+        ("Embedding", "tokens", 0, 7, "tokens holds 7"),
+        ("Embedding", "tokens", 1, -1, "tokens holds -1"),
         ("QkvProjection", "query_rows", 0, 5, "query_rows holds 5"),
         ("Attention", "query_rows", 1, -1, "query_rows holds -1"),
-        ("Attention", "plan", -1, 4, "the plan is damaged"),
-        ("Attention", "plan", -1, -2, "the plan is damaged"),
+        # The last token's parent, and then its column.
+        ("Attention", "plan", -6, 4, "the plan is damaged"),
+        ("Attention", "plan", -6, -2, "the plan is damaged"),
+        ("Attention", "plan", -1, 3, "the plan is damaged"),
+        ("Attention", "plan", -1, 2**24, "the plan is damaged"),
         ("UnpackTokens", "rows", (0, 0), 5, "rows holds 5"),
         ("UnpackTokens", "rows", (0, 0), -2, "rows holds -2"),
     ],
@@ -169,8 +208,9 @@ def test_damaged_weights(op_type, name):
         (f"take {len(packed)} bytes, but there are {len(packed) - 64}", packed[:-64]),
         (f"take {len(packed)} bytes, but there are {2 * len(packed)}", np.tile(packed, 2)),
         ("not packed", np.zeros_like(packed)),
-        ("format version 2.*upgrade", with_header(packed, "version", 2)),
+        ("format version 3.*upgrade", with_header(packed, "version", 3)),
         ("damaged header", with_header(packed, "format", 2)),
+        ("damaged header", with_header(packed, "format", 3)),
         ("(gated|bytes)", with_header(packed, "gated", 1 - was_gated)),
         ("0 outputs", with_header(packed, "outputs", 0)),
         ("4294967295 outputs", with_header(packed, "outputs", 2**32 - 1)),
@@ -203,7 +243,12 @@ def test_weights_that_disagree():
         ("Attention", {"scale": np.inf}, "attribute scale is inf"),
         ("GatedMlp", {"epsilon": np.nan}, "attribute epsilon is nan"),
         ("RmsNorm", {"epsilon": -1.0}, "attribute epsilon is -1"),
-        ("PackTokens", {"pooling": "mean"}, "pooling must be last, last_not_pad or none"),
+        (
+            "PackTokens",
+            {"pooling": "mean"},
+            "must be first, last, last_not_pad, marked or none",
+        ),
+        ("PackTokens", {"pooling": "marked"}, "logits_mask and the pooling 'marked' need"),
         ("PackTokens", {"pad_id": None}, "attribute pad_id is missing"),
         ("PackTokens", {"max_length": 3}, "row 0 has 4 tokens, and the model's limit is 3"),
         ("PackTokens", {"prefix": [1]}, "attribute layers is missing"),
@@ -221,6 +266,53 @@ def test_a_bad_attribute(op_type, changes, cause):
 def test_an_unknown_back_end(monkeypatch):
     inputs, _ = valid("Linear")
     monkeypatch.setenv("ORT_AMX_ISA", "sse9")
-    message = "ORT_AMX_ISA must be amx, avx512, avx512bw, avx2 or portable"
+    *others, last = (name for name, _ in _native.isa_report())
+    message = f"ORT_AMX_ISA must be {', '.join(others)} or {last}, not 'sse9'"
     with pytest.raises(REFUSALS, match=message):
         run_node("Linear", inputs)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"buckets": np.int64([0, 3, 1])}, "buckets holds 3, and there are 3 rows"),
+        ({"buckets": np.int64([0, 1])}, "one for each distance from -R to R"),
+        ({"buckets": None}, "bucket_bias needs buckets"),
+        ({"bucket_bias": None, "bucket_keys": None}, "no table"),
+        ({"bucket_keys": floats(2, 24)}, "buckets holds 2, and there are 2 rows"),
+        ({"bucket_keys": floats(3, 23)}, "bucket_keys has the shape"),
+        ({"kv_heads": 2, "kv": floats(5, 24)}, "as many kv_heads as heads"),
+    ],
+)
+def test_relative_positions_that_do_not_fit(changes, cause):
+    inputs, attributes = valid("Attention")
+    given = inputs | {"kv": floats(5, 48), "kv_heads": 4, "buckets": np.int64([0, 2, 1])}
+    given |= {"bucket_bias": floats(3, 4), "bucket_keys": floats(3, 24)} | changes
+    attributes = attributes | {"kv_heads": given.pop("kv_heads")}
+    with pytest.raises(REFUSALS, match=cause):
+        run_node("Attention", given, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "changes", "cause"),
+    [
+        ("PackTokens", {"causal": 2}, "must be 0 or 1"),
+        ("PackTokens", {"causal": 0, "share": 1}, "only under a causal mask"),
+        ("PackTokens", {"causal": 0, "prefix": [1], "layers": 1}, "a prefix needs rows that share"),
+        ("PackTokens", {"more_outputs": ["cells"]}, "cells needs share = 0"),
+        ("Attention", {"window": 0}, "window is 0"),
+        ("Mlp", {"activation": "mish"}, "not 'mish'"),
+        ("Mlp", {"epsilon": None}, "gain needs the attribute epsilon"),
+    ],
+)
+def test_attributes_that_contradict_each_other(op_type, changes, cause):
+    inputs, attributes = valid(op_type)
+    with pytest.raises(REFUSALS, match=cause):
+        run_node(op_type, inputs, **attributes | changes)
+
+
+def test_a_graph_of_a_later_version_is_refused():
+    x = np.arange(6).reshape(2, 3)
+    assert_array_equal(run_node("CheckVersion", {"x": x}, version=_native.GRAPH_VERSION), x)
+    with pytest.raises(REFUSALS, match="upgrade onnxruntime-ep-amx"):
+        run_node("CheckVersion", {"x": x}, version=_native.GRAPH_VERSION + 1)

@@ -3,15 +3,16 @@
 import multiprocessing
 import resource
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxruntime_ep_amx.folder import MODEL_FILE, WEIGHTS_FILE
-from tests.operators.nodes import DOMAIN, REFUSALS, open_session
+from onnxruntime_ep_amx._native import DOMAIN, GRAPH_VERSION
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE, WEIGHTS_FILE
+from tests.operators.nodes import REFUSALS, open_session
 from tests.support.reference import padded, random_rows
 
 INPUTS = padded(random_rows([3, 40, 17]))
@@ -48,7 +49,8 @@ def test_each_count_mutated(folder):
                 right = attribute.i
                 for attribute.i in (0, -1, right - 1, right + 1, 2 * right, 2**30, 2**62):
                     refused = is_refused(model, expected)
-                    assert refused or node.op_type == "PackTokens"
+                    is_known = attribute.name == "version" and 1 <= attribute.i <= GRAPH_VERSION
+                    assert refused or is_known or node.op_type == "PackTokens"
                 attribute.i = right
                 mutated.add(attribute.name)
     assert mutated >= {"heads", "kv_heads", "head_dim", "vocab_size", "max_length", "layers"}
@@ -95,6 +97,19 @@ def test_a_refused_first_run_leaves_the_session_right(folder):
         assert_array_equal(logits(session), expected)
 
 
+def refuse_under_a_cap(folder, shape, cause):
+    session = open_session(folder / MODEL_FILE)
+    expected = logits(session)
+    ids = np.random.default_rng(0).integers(0, 100, shape)
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    mapped = psutil.Process().memory_info().vms
+    cap = mapped + ids.nbytes + 2**24  # CheckVersion copies the ids before the limits are checked.
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    with pytest.raises(REFUSALS, match=cause):
+        session.run(None, inputs)
+    assert_array_equal(logits(session), expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
@@ -106,18 +121,9 @@ def test_a_refused_first_run_leaves_the_session_right(folder):
     ],
 )
 def test_limits_under_a_memory_cap(folder, shape, cause):
-    def run_capped():
-        session = open_session(folder / MODEL_FILE)
-        expected = logits(session)
-        ids = np.random.default_rng(0).integers(0, 100, shape)
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 2**24
-        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-        with pytest.raises(REFUSALS, match=cause):
-            session.run(None, inputs)
-        assert_array_equal(logits(session), expected)
-
-    process = multiprocessing.get_context("fork").Process(target=run_capped)
+    # A fork would inherit the heap that earlier tests have freed, and so have room beyond the cap.
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=refuse_under_a_cap, args=(folder, shape, cause))
     process.start()
     process.join()
     assert process.exitcode == 0

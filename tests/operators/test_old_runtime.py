@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_uint32, c_void_p
 
-from onnxruntime_ep_amx.runtime import get_library_path
+from onnxruntime_ep_amx.running.runtime import get_library_path
 
 STATUS = 0x1234
 

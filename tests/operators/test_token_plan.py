@@ -1,9 +1,10 @@
 """PackTokens on random masks, position ids and shared prefixes.
 
-A token's history is the (id, position) of everything that it attends to. The plan is right if each
-row finds its own history there, and is as small as can be if no history is in it twice.
+A token's history is the (id, position, column) of everything that it attends to. The plan is right
+if each row finds its own history there, and is as small as can be if none is in it twice.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.operators.nodes import open_node, run_node, seeded
 PAD = 2
 RULES = {"vocab_size": 3, "max_length": 12}  # So few ids that rows often begin alike.
 IDS = st.integers(0, RULES["vocab_size"] - 1)
+POOLINGS = st.sampled_from(["first", "last", "last_not_pad"])
 
 
 class Batch(NamedTuple):
@@ -30,13 +32,14 @@ class Batch(NamedTuple):
         positions = np.broadcast_to(positions, ids.shape)
         for row, attended, places in zip(ids, mask == 1, positions, strict=True):
             places = places[attended] - places[attended][:1]
-            yield tuple(zip(row[attended].tolist(), places.tolist(), strict=True))
+            columns = np.flatnonzero(attended) - attended.argmax()
+            yield tuple(zip(row[attended].tolist(), places.tolist(), columns.tolist(), strict=True))
 
     def pooled(self, pooling):
         for history in self.histories():
             while pooling == "last_not_pad" and len(history) > 1 and history[-1][0] == PAD:
                 history = history[:-1]
-            yield history or ((0, 0),)
+            yield history[: 1 if pooling == "first" else None] or ((0, 0, 0),)
 
 
 @st.composite
@@ -51,10 +54,15 @@ def batches(draw):
 
 
 def computed_histories(tokens, positions, plan, cached=()):
-    histories = starts([cached])
-    for token, position, parent in zip(tokens, positions, plan[-len(tokens) :], strict=True):
-        histories.append((*(histories[parent] if parent >= 0 else ()), (token, position)))
-    return histories[len(cached) :]
+    histories = []
+    parents, columns = plan[len(plan) - 2 * len(tokens) :].reshape(2, len(tokens))
+    for *token, parent in zip(tokens, positions, columns, parents, strict=True):
+        if parent >= -1:
+            before = histories[parent] if parent >= 0 else ()
+        else:  # A cached start, whose length is in the list that follows the plan's header.
+            before = cached[: plan[7 + 2 * (-2 - parent)]]
+        histories.append((*before, tuple(token)))
+    return histories
 
 
 def starts(histories):
@@ -72,7 +80,7 @@ def test_without_pooling(batch):
 
 
 @seeded(150)
-@given(batches(), st.sampled_from(["last", "last_not_pad"]))
+@given(batches(), POOLINGS)
 def test_with_pooling(batch, pooling):
     *plan, rows = run_node("PackTokens", batch._asdict(), pooling=pooling, pad_id=PAD, **RULES)
     computed, pooled = computed_histories(*plan), list(batch.pooled(pooling))
@@ -80,12 +88,37 @@ def test_with_pooling(batch, pooling):
     assert sorted(computed) == sorted(set(starts(pooled)))
 
 
+@seeded(100)
+@given(batches(), st.data())
+def test_with_marked_cells(batch, data):
+    attended = batch.attention_mask == 1
+    marks = data.draw(arrays(np.int64, attended.shape, elements=st.integers(0, 1))) * attended
+    inputs = batch._asdict() | {"logits_mask": marks}
+    *plan, rows = run_node("PackTokens", inputs, pooling="marked", **RULES)
+    computed, needed = computed_histories(*plan), starts(batch.histories())
+    assert [computed[token] for token in rows] == list(compress(needed, marks[attended]))
+    assert sorted(computed) == sorted(set(needed))
+
+
 @seeded(150)
-@given(batches(), st.sampled_from(["last", "last_not_pad"]), st.data())
+@given(batches(), POOLINGS)
+def test_a_bidirectional_plan_shares_nothing_and_keeps_every_token(batch, pooling):
+    attributes = {"pooling": pooling, "pad_id": PAD, "causal": 0, "more_outputs": ["cells"]}
+    *plan, rows, cells = run_node("PackTokens", batch._asdict(), **attributes, **RULES)
+    computed = computed_histories(*plan)
+    assert computed == starts(history or ((0, 0, 0),) for history in batch.histories())
+    assert [computed[token] for token in rows] == list(batch.pooled(pooling))
+    kept = batch.attention_mask.copy()
+    kept[~kept.any(axis=1), 0] = 1
+    assert cells.tolist() == np.flatnonzero(kept).tolist()
+
+
+@seeded(150)
+@given(batches(), POOLINGS, st.data())
 def test_a_prefix_is_computed_until_attention_has_kept_it(batch, pooling, data):
     shared = batch.input_ids[0, : data.draw(st.integers(0, 6))].clip(0, PAD).tolist()
     prefix = shared + data.draw(st.lists(IDS, min_size=0 if shared else 1, max_size=3))
-    fixed = tuple((token, position) for position, token in enumerate(prefix))
+    fixed = tuple((token, place, place) for place, token in enumerate(prefix))
     pooled = list(batch.pooled(pooling))
     attributes = dict(pooling=pooling, pad_id=PAD, prefix=prefix, layers=2, **RULES)
     plan_batch = open_node("PackTokens", batch._asdict(), **attributes)

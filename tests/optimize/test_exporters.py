@@ -1,7 +1,5 @@
 """Graphs that PyTorch's exporters and Optimum write, made here from tiny models."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,9 @@ import torch
 from onnxruntime_ep_amx import Classifier, Embedder
 from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.onnx_files import load_model
-from onnxruntime_ep_amx.optimize import optimize_model
-from onnxruntime_ep_amx.sessions import open_session
-from tests.support import optimum_env
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.onnx_files import load_model
+from onnxruntime_ep_amx.tools.optimize import optimize_model
 from tests.support.checkpoints import make_checkpoint, make_model
 from tests.support.graphs import fuse_unpacked, interpret, outline, torch_export
 from tests.support.reference import (
@@ -29,51 +26,6 @@ ROWS = random_rows([41, 2, 17])
 # Our kernels round operands to 16 bits, in each of two layers' six products. Independent errors of
 # 2^-8 add up to this. A bf16 graph differs by as little: its frequencies and scale are rounded.
 KERNEL_TOLERANCE = 12**0.5 * 2.0**-8
-
-OPTIMUM_JOBS = {
-    "qwen3": ("qwen3", "score", "text-classification", {}),
-    "qwen2": ("qwen2", "score", "text-classification", {}),
-    "llama": ("llama", "score", "text-classification", {}),
-    "features": ("qwen3", "none", "feature-extraction", {}),
-    "new config": ("llama", "score", "text-classification", {}),
-    "gelu": ("llama", "score", "text-classification", {"hidden_act": "gelu"}),
-    "window": (
-        "qwen2",
-        "score",
-        "text-classification",
-        {"use_sliding_window": True, "sliding_window": 600, "max_window_layers": 1},
-    ),
-}
-
-# What `optimum-cli` runs, once for each list of arguments, without importing it anew.
-OPTIMUM_CLI = """
-import json, sys
-from optimum.commands.optimum_cli import main
-for arguments in json.loads(sys.argv[1]):
-    sys.argv = ["optimum-cli", "export", "onnx", *arguments]
-    main()
-"""
-
-
-@pytest.fixture(scope="module")
-def optimum(tmp_path_factory):
-    """For each of OPTIMUM_JOBS, a folder with the `checkpoint` and Optimum's `graph` of it."""
-    root, jobs = tmp_path_factory.mktemp("optimum"), []
-    for name, (family, head, task, config) in OPTIMUM_JOBS.items():
-        folder = make_checkpoint(
-            root / name / "checkpoint", family, head, dtype=torch.float32, pad_token_id=0, **config
-        )
-        # transformers 4 knows neither version 5's place for theta nor its tokenizer class.
-        if name != "new config":
-            edit_json(folder / "config.json", rope_theta=1e6)
-        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-        jobs.append(["--model", str(folder), "--task", task, str(root / name / "graph")])
-    optimum_env.run_python("-c", OPTIMUM_CLI, json.dumps(jobs))
-    return root
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def run(folder, feeds):
@@ -128,15 +80,6 @@ def test_a_graph_that_disagrees_with_its_config_keeps_its_theta(optimum, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("gelu", "Erf"), ("window", "position 600 on, as a sliding window")]
-)
-def test_optimum_look_alike(optimum, name, reason, tmp_path):
-    with pytest.raises(AmxError, match=reason):
-        optimize_model(optimum / name / "graph", tmp_path / "out")
-    assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
     ("family", "opset", "dtype", "config"),
     [
         ("qwen3", 18, torch.bfloat16, {}),
@@ -180,7 +123,7 @@ def unit_mean(states, mask):
     [
         ("score", lambda logits, _: logits.softmax(-1), {"Softmax"}),
         ("none", lambda states, _: torch.nn.functional.normalize(states[:, -1]), set()),
-        ("none", unit_mean, {"Unsqueeze", "Cast", "Mul", "ReduceSum", "Div"}),
+        ("none", unit_mean, {"Unsqueeze", "Cast", "ReduceSum", "Div"}),
     ],
     ids=["softmax", "last", "mean"],
 )

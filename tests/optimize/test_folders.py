@@ -5,14 +5,19 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+import torch
+from sentence_transformers.base.modules import Dense
 
-from onnxruntime_ep_amx import Classifier, optimize
+from onnxruntime_ep_amx import Classifier, Embedder
 from onnxruntime_ep_amx.export import export_model
-from onnxruntime_ep_amx.folder import read_config, read_manifest
 from onnxruntime_ep_amx.graph_passes import pipeline
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.optimize import optimize_model
+from onnxruntime_ep_amx.stored.folder import read_config, read_manifest
+from onnxruntime_ep_amx.tools import optimize
+from onnxruntime_ep_amx.tools.optimize import optimize_model
 from tests.support.checkpoints import edit_config, make_checkpoint
+from tests.support.declaring import HIDDEN, TEXTS, make_bert, make_decoder, save_embedder
+from tests.support.reference import relative_error
 
 LABELS = {"labels": {"good": " good", "bad": " bad"}, "template": "Review {text} Sentiment"}
 
@@ -31,7 +36,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
 def test_our_unfused_export_becomes_our_fused_one(checkpoint, source, weights, tmp_path, capsys):
     optimized = optimize_model(source, tmp_path / "optimized", weights=weights)
     assert "Checked against the original: `logits`" in capsys.readouterr().err
@@ -83,10 +88,10 @@ def test_a_stopped_run_leaves_the_last_model_serving(source, tmp_path, monkeypat
     before, classifier = contents(out), Classifier(out)
     predictions = classifier.predict(["good"])
 
-    def fail(*_):
+    def fail(*_, **__):
         raise stop
 
-    monkeypatch.setattr(optimize, "copy_tokenizer", fail)
+    monkeypatch.setattr(optimize, "write_manifest", fail)
     with pytest.raises((KeyboardInterrupt, AmxError)):
         optimize_model(source, out, weights="int8")
     assert contents(out) == before
@@ -183,3 +188,36 @@ def test_a_bad_source_is_refused_with_its_cause(source, tmp_path, spoil, reason)
     with pytest.raises(AmxError, match=reason):
         optimize_model(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+@pytest.mark.parametrize("make", [make_bert, make_decoder])
+def test_a_feature_extractor_gets_the_readout_that_its_folder_declares(
+    tmp_path, make, include_prompt, monkeypatch
+):
+    saved, prompts = tmp_path / "saved", {"prompts": {"q": "Query: "}, "default_prompt_name": "q"}
+    base, steps = make(tmp_path / "base"), [Dense(HIDDEN, 19)]
+    theirs = save_embedder(saved, base, "mean", steps, include_prompt=include_prompt, **prompts)
+
+    def only_states(builder, states, attended, head):
+        builder.add_output(states, "last_hidden_state")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxruntime_ep_amx.export.graph.add_readout", only_states)
+        graph = export_model(base, tmp_path / "graph", task="embed", fuse=False)
+    shutil.copytree(graph, saved / "onnx", ignore=shutil.ignore_patterns("*.json"))
+
+    out = optimize_model(saved, tmp_path / "out")
+    vectors, expected = Embedder(out).encode(TEXTS, normalize=False), theirs.encode(TEXTS)
+    in_bf16 = theirs.to(torch.bfloat16).encode(TEXTS)
+    assert relative_error(vectors, expected) < relative_error(in_bf16, expected)
+    outputs = onnx.load(out / "model.onnx", load_external_data=False).graph.output
+    assert [output.name for output in outputs] == ["last_hidden_state"]
+
+
+def test_a_model_of_64_positions(tmp_path):
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", max_position_embeddings=64)
+    source = export_model(checkpoint, tmp_path / "source", fuse=False)
+    shutil.copy(checkpoint / "config.json", source)
+    classifier = Classifier(optimize_model(source, tmp_path / "out"))
+    assert classifier.max_tokens == 64 and classifier.predict(["good " * 99])[0].truncated

@@ -2,6 +2,7 @@ import pytest
 
 from bench.machine import cpu_flags
 from onnxruntime_ep_amx import _native
+from tests.provider.pages import folders  # noqa: F401
 from tests.support.folders import exported  # noqa: F401
 
 
@@ -16,5 +17,6 @@ def outruns_stock(request):
     if "isa" in request.fixturenames:
         request.getfixturevalue("isa")
     isa = _native.selected_isa()
-    if isa == "portable" or (isa == "avx2" and "avx512f" in cpu_flags()):
-        pytest.skip(f"here, {isa} leaves standard products to the CPU provider")
+    too_narrow = isa in ("avxvnni", "avx2") and "avx512f" in cpu_flags()
+    if _native.isa_types(isa)["bf16"] == "fp32" or too_narrow:
+        pytest.skip(f"here, {isa} leaves standard GEMMs to the CPU provider")

@@ -30,6 +30,20 @@ def make_model(body, inputs="float[N, K] x", outputs="float[N, M] y", opset=20, 
     return model
 
 
+# Widths of Q, K and V in whole panels, which the provider takes together.
+QKV = {"q": 320, "k": 256, "v": 256}
+
+
+def every_kernel():
+    """Q, K and V; a GEMM with an activation; and one with a residual, which shares its weights."""
+    body = """p = MatMul(x, wq)  q = Add(p, bq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+              s = MatMul(k, w)  a = Add(s, b)  r = Relu(a)  t = MatMul(v, w)  y = Add(r, t)"""
+    constants = {f"w{x}": weights(INPUTS, QKV[x], seed) for seed, x in enumerate(QKV)}
+    constants |= {"bq": normal(QKV["q"]), "w": weights(QKV["v"]), "b": normal(OUTPUTS)}
+    outputs = "float[B, T, Q] q, float[B, T, M] r, float[B, T, M] y"
+    return make_model(body, f"float[B, T, {INPUTS}] x", outputs, **constants)
+
+
 def open_session(model, options=None, log_level=3):
     """With the provider, unless `options` say otherwise."""
     options = options or amx.session_options()

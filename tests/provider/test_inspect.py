@@ -1,16 +1,20 @@
 """`ort-amx inspect`: its counts against ones worked out by hand, and its messages."""
 
+import json
 import re
+import shutil
 
 import onnx
 import pytest
 
+import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.inspection import report
-from onnxruntime_ep_amx.inspection.roofline import Roofline, measure_roofline
+from onnxruntime_ep_amx.tools.inspection import report
+from onnxruntime_ep_amx.tools.inspection.roofline import Roofline, measure_roofline
 from tests.cli.conftest import cli  # noqa: F401
-from tests.provider.graphs import INPUTS, OUTPUTS, make_model, normal, weights
-from tests.support.checkpoints import AWKWARD
+from tests.provider.graphs import INPUTS, OUTPUTS, QKV, every_kernel, make_model, normal, weights
+from tests.support.checkpoints import AWKWARD, DECODER
+from tests.support.families import FAMILIES, WINDOW
 
 AMX, CPU = "AmxExecutionProvider", "CPUExecutionProvider"
 
@@ -72,19 +76,43 @@ def test_every_node_by_name(outruns_stock, inspect):
 def test_a_fused_model(inspect, exported):
     batch, tokens = 3, 10
     text, costs = inspect(exported("classifier").folder, "--batch", batch, "--tokens", tokens)
-    assert re.search("Amx a fused operator .*2 GatedMlp", text)
-    hidden, queries = AWKWARD["hidden_size"], AWKWARD["num_attention_heads"] * AWKWARD["head_dim"]
+    assert re.search("Amx a fused operator .*2 Mlp", text)
+    hidden, queries = AWKWARD["hidden_size"], AWKWARD["num_attention_heads"] * DECODER["head_dim"]
     # Of the two layers, the last runs for one token of each text.
     assert costs[AMX, "Linear"][0] == 2 * batch * (tokens + 1) * queries * hidden
     assert costs[AMX, "Attention"][0] == 4 * queries * batch * (sum(range(tokens + 1)) + tokens)
     mlp = 2 * batch * (tokens + 1) * 3 * hidden * AWKWARD["intermediate_size"]
-    assert costs[AMX, "GatedMlp"][0] == mlp
+    assert costs[AMX, "Mlp"][0] == mlp
     assert costs[CPU, "Gather"][1] < 4 * AWKWARD["vocab_size"] * hidden
+
+
+def test_joint_gemms_and_residuals(outruns_stock, inspect):
+    text, costs = inspect(every_kernel(), "--batch", 2, "--tokens", 5)
+    assert "Amx constant weights, residual 1 MatMul" in text
+    multiplies = INPUTS * sum(QKV.values()) + 2 * QKV["v"] * OUTPUTS
+    assert costs[AMX, "MatMul, Gemm"][0] == 2 * 2 * 5 * multiplies
+
+
+def test_bidirectional_attention_with_and_without_a_window(inspect, tmp_path):
+    checkpoint = FAMILIES["modernbert"].save(tmp_path / "checkpoint", head="tag")
+    tokens = 2 * WINDOW + 5
+    _, costs = inspect(amx.export_model(checkpoint, tmp_path / "out"), "--tokens", tokens)
+    near = sum(abs(i - j) <= WINDOW for i in range(tokens) for j in range(tokens))
+    pairs = 2 * tokens**2 + 2 * near  # Of the four layers, the first and the last are global.
+    width = json.loads((checkpoint / "config.json").read_text())["hidden_size"]
+    assert costs[AMX, "Attention"][0] == pytest.approx(4 * width * pairs)
+
+
+def test_damaged_weights_are_named(inspect, exported, tmp_path):
+    folder = shutil.copytree(exported("classifier").folder, tmp_path / "copy")
+    with (folder / "model.onnx_data").open("r+b") as file:
+        file.write(b"damage")
+    assert "model.onnx_data does not match its checksum" in inspect(folder, status=1)[0]
 
 
 def test_standard_attention(inspect, exported):
     _, costs = inspect(exported("classifier", fuse=False).folder, "--tokens", 10)
-    queries = AWKWARD["num_attention_heads"] * AWKWARD["head_dim"]
+    queries = AWKWARD["num_attention_heads"] * DECODER["head_dim"]
     assert costs[CPU, "Attention"][0] == 2 * 4 * queries * 10 * 10
 
 

@@ -64,7 +64,7 @@ def test_left_with_a_reason(outruns_stock, capfd, reason, model, feeds):
     assert reason in capfd.readouterr().err
 
 
-def test_a_product_deeper_than_the_kernels_allow(capfd):
+def test_a_gemm_deeper_than_the_kernels_allow(capfd):
     model = make_model(MATMUL, w=np.ones((65_537, 256), np.float32))
     session = open_session(model, log_level=1)
     assert "over 65536 inputs" in capfd.readouterr().err

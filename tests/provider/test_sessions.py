@@ -93,5 +93,7 @@ def test_a_published_encoder(outruns_stock, monkeypatch):
     inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])
 
     session = open_session(model)
-    assert claims(session) == ["Add Add Div Erf MatMul Mul Mul"] * 6 + ["Add MatMul"] * 30
+    qkv, up = "Add Add Add MatMul MatMul MatMul", "Add Add Div Erf MatMul Mul Mul"
+    with_residual = "Add Add MatMul"
+    assert claims(session) == sorted([qkv, with_residual, up, with_residual] * 6)
     assert relative_error(session.run(None, inputs)[0], run_stock(model, inputs)[0]) < 0.02

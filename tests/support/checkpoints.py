@@ -1,7 +1,9 @@
 """Small seeded checkpoints, saved by transformers itself, with a tokenizer that is made here."""
 
+import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import safetensors.torch
@@ -16,26 +18,31 @@ VOCAB_SIZE = 419
 # Each of these words is one token, with or without a space before it.
 WORDS = "yes no positive negative neutral good bad the movie was Review Sentiment Query Document"
 
-# No size is a multiple of a tile, and head_dim is not hidden_size / num_attention_heads.
+# No size is a multiple of a tile, and a decoder's head_dim is not its hidden size over its heads.
 AWKWARD = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 72,
     "intermediate_size": 108,
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 20,
     "max_position_embeddings": 1024,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
     "bos_token_id": None,
     "eos_token_id": 2,
+}
+DECODER = {
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
     "pad_token_id": None,
 }
+ENCODER = {"pad_token_id": 0}
 
 MODEL_CLASSES = {
     "score": transformers.AutoModelForSequenceClassification,
     "causal": transformers.AutoModelForCausalLM,
+    "tag": transformers.AutoModelForTokenClassification,
+    "masked": transformers.AutoModelForMaskedLM,
     "none": transformers.AutoModel,
 }
 
@@ -56,8 +63,8 @@ def make_checkpoint(
 ):
     """Save a model and its tokenizer in `folder`, and return that.
 
-    `family` is qwen3, qwen2 or llama, and `head` a key of MODEL_CLASSES. `config` overrides
-    AWKWARD. A score head has three labels unless `num_labels` or `id2label` is given.
+    `family` is a model_type, and `head` a key of MODEL_CLASSES. `config` overrides
+    AWKWARD. A classifier has three labels unless `num_labels` or `id2label` is given.
     """
     model = make_model(family, head, seed=seed, **config)
     if outliers:
@@ -67,20 +74,38 @@ def make_checkpoint(
     return Path(folder)
 
 
+def make_tagger(folder, labels, **options):
+    """A BERT token classifier. Left as random as the others, it would give all tokens one label."""
+
+    def keep_tokens_apart(tensors):
+        for name, tensor in tensors.items():
+            if "output.dense" in name or "token_type" in name or name.endswith("bias"):
+                tensor *= 0.1
+
+    make_checkpoint(folder, "bert", "tag", id2label=dict(enumerate(labels)), **options)
+    edit_tensors(folder, keep_tokens_apart)
+    return Path(folder)
+
+
+def is_decoder(family):
+    return hasattr(transformers.CONFIG_MAPPING[family], "num_key_value_heads")
+
+
 @torch.no_grad()
 def make_model(family="qwen3", head="score", *, seed=0, **config):
-    if head == "score" and not {"num_labels", "id2label"} & config.keys():
+    if head in ("score", "tag") and not {"num_labels", "id2label"} & config.keys():
         config["id2label"] = {0: "negative", 1: "neutral", 2: "positive"}
-    config = transformers.AutoConfig.for_model(family, **AWKWARD | config)
+    sizes = AWKWARD | (DECODER if is_decoder(family) else ENCODER)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | config))
     model = MODEL_CLASSES[head].from_config(config).eval()
     # The usual initialisation leaves gains at one, biases at zero and attention nearly uniform,
     # which would hide a mistake in any of them.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
-            parameter.copy_(1 + 0.3 * noise)
-        elif name.endswith("bias") or "embed_tokens" in name:
+        if "norm" in name.lower() and not name.endswith("bias"):
+            parameter.add_(0.3 * noise)
+        elif name.endswith("bias") or re.search("embed|attention_bias", name):
             parameter.copy_(0.5 * noise)
         else:
             parameter.copy_(noise / parameter.shape[1] ** 0.5)
@@ -164,6 +189,23 @@ def _trained_tokenizer():
     )
     tokenizer.train_from_iterator([f"{word} {word}" for word in WORDS.split()], trainer)
     return tokenizer.to_str()
+
+
+def declare_mean_pooling(folder):
+    """Add the files by which sentence-transformers knows an embedder."""
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": path,
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    Path(folder, "modules.json").write_text(json.dumps(modules))
+    Path(folder, "1_Pooling").mkdir()
+    pooling = {"embedding_dimension": AWKWARD["hidden_size"], "pooling_mode": "mean"}
+    Path(folder, "1_Pooling/config.json").write_text(json.dumps(pooling))
 
 
 def edit_config(folder, file="config.json", **changes):

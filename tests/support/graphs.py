@@ -3,11 +3,10 @@
 import warnings
 from unittest import mock
 
-import numpy as np
-import onnxscript
 import torch
 
 from onnxruntime_ep_amx.graph_passes import fuse, pipeline
+from onnxruntime_ep_amx.graph_passes.probing import compile_part
 from onnxruntime_ep_amx.graph_passes.reference import BODIES
 from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
 from tests.support.reference import padded, random_rows
@@ -38,31 +37,24 @@ def fuse_unpacked(model, **options):
         return fuse(model, **options)
 
 
-def run_reference(op_type, inputs, attributes):
-    results = BODIES[op_type](*inputs, **attributes)
-    return [_array(result) for result in (results if isinstance(results, tuple) else [results])]
-
-
 def interpret(model, feeds):
     """The outputs of a graph from `fuse_unpacked`, by the reference bodies."""
     graph = model.graph
     values = {value: value.const_value.numpy() for value in graph.initializers.values()}
     values |= {None: None} | {value: feeds[value.name] for value in graph.inputs}
     for node in graph:
-        inputs = [values[value] for value in node.inputs]
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         if node.domain == DOMAIN:
-            results = run_reference(node.op_type, inputs, attributes)
+            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+            results = BODIES[node.op_type](*(values[value] for value in node.inputs), **attributes)
+            results = [r.value for r in (results if isinstance(results, tuple) else [results])]
+        elif node.op_type == "Gather" and node.inputs[0].is_initializer():
+            # ONNX Runtime cannot return a narrow embedding's bfloat16.
+            results = [values[node.inputs[0]][values[node.inputs[1]]]]
         else:
-            if node.op_type == "Gather" and node.inputs[0].is_initializer():
-                inputs[0] = inputs[0].astype(np.float32)  # onnxscript cannot feed bfloat16.
-            results = [_array(getattr(onnxscript.opset23, node.op_type)(*inputs, **attributes))]
-        values.update(zip(node.outputs, results, strict=True))
+            computed = [value for value in node.inputs if value and not value.is_initializer()]
+            results = compile_part(graph, node.outputs, given=computed)(values)
+        values.update(zip(node.outputs, results, strict=False))
     return [values[value] for value in graph.outputs]
-
-
-def _array(result):
-    return np.asarray(getattr(result, "value", result))
 
 
 def outline(model):

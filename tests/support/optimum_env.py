@@ -1,4 +1,4 @@
-"""optimum-onnx needs transformers 4, so it has an environment of its own.
+"""An environment for optimum-onnx, which needs transformers 4, and other users of ONNX Runtime.
 
 `python -m tests.support.optimum_env` makes it. It sees the packages of the environment that made
 it after its own, and so shares torch, ONNX Runtime and this package.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / ".venv-optimum"
 PYTHON = FOLDER / "bin" / "python"
-REQUIREMENT = "optimum-onnx==0.1.0"
+REQUIREMENTS = ["optimum-onnx==0.1.0", "sentence-transformers>=5,<6", "chromadb", "fastembed"]
 
 
 def run_python(*arguments):
@@ -27,7 +27,9 @@ def create():
     own = Path(sysconfig.get_path("purelib", "venv", {"base": FOLDER}))
     shared = sysconfig.get_path("purelib")
     (own / "shared.pth").write_text(f"import site; site.addsitedir({shared!r})\n")
-    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", REQUIREMENT], check=True)
+    subprocess.run(
+        [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *REQUIREMENTS], check=True
+    )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import onnxruntime as ort
 
-from onnxruntime_ep_amx.folder import MODEL_FILE, read_manifest
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE, read_manifest
 
 
 def open_raw(folder, threads=1):
@@ -11,7 +11,7 @@ def open_raw(folder, threads=1):
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if read_manifest(folder).fused:
-        from onnxruntime_ep_amx.runtime import get_library_path
+        from onnxruntime_ep_amx.running.runtime import get_library_path
 
         options.register_custom_ops_library(get_library_path())
     session = ort.InferenceSession(folder / MODEL_FILE, options)

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxruntime_ep_amx.batching import MAX_RUN_TOKENS, TOKEN_BUDGET, batches
+from onnxruntime_ep_amx.running.batching import MAX_RUN_TOKENS, TOKEN_BUDGET, batches
+from onnxruntime_ep_amx.text.tokenizing import common_length
 from tests.support.reference import random_rows
 
 
@@ -39,3 +40,27 @@ def test_twenty_documents_cost_within_a_tenth_of_their_distinct_tokens(query, do
 def test_identical_rows_stay_under_the_limit_of_a_run():
     sizes = [len(batch) for batch in batches([[7] * 512] * 600, fused=True)]
     assert max(sizes) * 512 == MAX_RUN_TOKENS
+
+
+def test_a_bidirectional_model_gets_no_credit_for_a_shared_prefix():
+    sizes = [len(batch) for batch in batches([[7] * 512] * 9, fused=True, causal=False)]
+    assert max(sizes) * 512 == TOKEN_BUDGET
+
+
+def test_cached_tokens_do_not_count_against_the_budget():
+    rows = [row + [index] * 16 for row in random_rows([1500] * 3) for index in range(20)]
+    assert len(list(batches(rows, fused=True))) == 3
+    assert len(list(batches(rows, fused=True, cached=lambda _: 1500))) == 1
+
+
+def test_the_cache_is_asked_only_about_rows_that_may_go_further_in_it():
+    held = [1, 2, 3, 9, 9]
+    rows = [[0, 0, 0, 1], [0, 0, 0, 2], [1, 2, 3], [1, 2, 3, 4], [1, 2, 3, 9, 9, 9]]
+    asked = []
+
+    def cached(row):
+        asked.append(row)
+        return common_length(row[:-1], held)
+
+    assert list(batches(rows, fused=True, cached=cached)) == [[0, 1, 2, 3, 4]]
+    assert asked == [rows[0], *rows[2:]]

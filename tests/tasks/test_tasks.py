@@ -40,6 +40,9 @@ def test_scores_are_those_of_the_transformers_pipeline(exported, name, fuse, tol
         item = item if isinstance(item, str) else {"text": item[0], "text_pair": item[1]}
         expected = {each["label"]: each["score"] for each in pipeline(item, top_k=None)}
         assert prediction.scores == pytest.approx(expected, abs=tolerance)
+        raw = pipeline(item, top_k=None, function_to_apply="none")
+        logits = {each["label"]: each["score"] for each in raw}
+        assert prediction.logits == pytest.approx(logits, abs=2 * tolerance)
         assert prediction.score == prediction.scores[prediction.label]
         assert prediction.score == max(prediction.scores.values())
 
@@ -115,6 +118,13 @@ def test_a_cut_is_reported(exported, capsys):
     assert "1 of 2 texts were truncated to 8 tokens" in capsys.readouterr().err
 
 
+def test_a_class_says_what_it_has_loaded(exported, isa):
+    classifier = amx.Classifier(folder=exported("classifier").folder, max_tokens=99)
+    assert classifier.labels == ["negative", "neutral", "positive"]
+    assert (classifier.max_tokens, classifier.back_end) == (99, isa)
+    assert repr(classifier).endswith(f"3 labels, up to 99 tokens, on {isa}>")
+
+
 def test_no_texts_give_no_results(exported):
     assert amx.Classifier(exported("classifier").folder).predict([]) == []
     assert amx.Reranker(exported("reranker").folder).score("q", []).shape == (0,)
@@ -130,7 +140,13 @@ def test_no_texts_give_no_results(exported):
         ("classifier", lambda folder: amx.Classifier(folder, threads=0), "at least 1"),
         ("classifier", lambda folder: amx.Classifier(folder, max_tokens=5000), "limit is 1024"),
         ("classifier", lambda folder: amx.Classifier(folder).predict([3.5]), "not float"),
-        ("classifier", lambda folder: amx.Classifier(folder / "none"), "config.json"),
+        (
+            "classifier",
+            lambda folder: amx.Classifier(folder).predict({"text": ["a"]}),
+            "whole dict",
+        ),
+        ("embedder", lambda folder: amx.Embedder(folder).encode({"text": ["a"]}), "whole dict"),
+        ("classifier", lambda folder: amx.Classifier(folder / "none"), "There is no folder"),
         ("embedder", lambda folder: amx.Embedder(folder).encode("a", dimensions=73), "1 to 72"),
     ],
 )
@@ -143,7 +159,7 @@ def test_serving_imports_nothing_heavy(exported):
     script = """if True:
         import sys, onnxruntime_ep_amx as amx, onnxruntime_ep_amx.cli
         amx.Classifier(sys.argv[1]).predict(["good"])
-        print({"duckdb", "onnx", "onnxscript", "ray", "torch", "transformers"} & set(sys.modules))
+        print({"onnx", "onnxscript", "pyarrow", "ray", "torch", "transformers"} & set(sys.modules))
     """
     command = [sys.executable, "-c", script, exported("classifier").folder]
     assert subprocess.check_output(command, text=True) == "set()\n"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onnxruntime_ep_amx import sessions
+from onnxruntime_ep_amx.running import sessions
 
 V2, V1 = "0::/pod/app\n", "5:memory:/other\n4:cpu,cpuacct:/docker/app\n"
 

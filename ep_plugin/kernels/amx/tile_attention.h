@@ -1,15 +1,13 @@
-// Attention's two products on bf16 tiles. See common/attention.h.
+// Attention's two GEMMs on bf16 tiles. See common/attention_engine.h.
 //
 // Keys and transposed values are laid out as strips, and queries and the softmax's terms as panels,
-// so that both products are calls of the GEMM's inner kernel.
+// so that both are calls of the GEMM's micro-kernel.
 #pragma once
 
 #include <algorithm>
-#include <span>
 
 #include "kernels/amx/tile_engine.h"
-#include "kernels/common/attention.h"
-#include "kernels/scratch.h"
+#include "kernels/common/attention_engine.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -21,50 +19,68 @@ class TileAttention {
   static constexpr size_t kQueries = kPanelColumns;
   static constexpr size_t kKeyUnit = kUnit;
   static constexpr size_t kChannelUnit = kUnit;
-  static constexpr size_t kTaskTokens = 512;
+  static constexpr size_t kTaskLanes = 1024;
 
-  TileAttention(Scratch& scratch, std::span<const float*> path, const Heads& heads)
-      : key_steps_(ceil_div(path.size(), kUnit)),
-        channel_steps_(ceil_div(heads.size, kUnit)),
+  TileAttention(Scratch& scratch, size_t size, size_t most_keys)
+      : size_(size),
+        key_steps_(most_keys / kUnit),
+        channel_steps_(ceil_div(size, kUnit)),
         keys_(scratch.take<std::byte>(key_steps_ * channel_steps_ * kStepBytes)),
         values_(scratch.take<std::byte>(key_steps_ * channel_steps_ * kStepBytes)),
         q_(scratch.take<std::byte>(channel_steps_ * kStepBytes)),
-        weights_(scratch.take<std::byte>(kKeyBlock / kUnit * kStepBytes)) {
+        weights_(scratch.take<std::byte>(kKeyBlock / kUnit * kStepBytes)),
+        padded_(scratch.take<float>(kUnit * channel_steps_ * kUnit)) {
     // Padding meets zeros, so it only has to be finite.
-    const size_t width = channel_steps_ * kUnit;
-    auto* rows = scratch.take<float>(kUnit * width);
-    std::fill_n(rows, kUnit * width, 0.0F);
-    for (size_t step = 0; step < key_steps_; ++step) {
-      stage_keys(gather(path, step, 0, heads.size, rows), step);
-      stage_values(gather(path, step, heads.kv_width() / 2, heads.size, rows), step);
+    std::fill_n(padded_, kUnit * channel_steps_ * kUnit, 0.0F);
+  }
+
+  void stage(const HeadKeys& head, size_t count) const {
+    for (size_t step = 0; step < count / kUnit; ++step) {
+      stage_keys(gather(head.keys, step), step);
+      stage_values(gather(head.values, step), step);
     }
   }
 
-  AMX_KERNEL void set_queries(const float* q) {
+  AMX_KERNEL bool set_queries(const float* q, std::span<const Lane> lanes) {
     for (size_t channel = 0; channel < channel_steps_ * kUnit; channel += 2) {
-      for (size_t lane = 0; lane < kQueries; lane += kLanes) {
+      for (size_t lane = 0; lane < lanes.size(); lane += kLanes) {
         const float* even = q + channel * kQueries + lane;
         store_bytes(pair(load(even), load(even + kQueries)), q_ + offset_in_panel(channel, lane));
       }
     }
+    return true;
   }
 
-  AMX_KERNEL void score(Range keys, size_t /*vectors*/, float* scores) const {
+  AMX_KERNEL void multiply_keys(Range keys, size_t /*vectors*/, float* scores,
+                                LanePrefetcher& prefetcher) const {
     for (size_t key = keys.begin; key < keys.end; key += kUnit) {
       multiply(keys_ + key / kUnit * channel_steps_ * kStepBytes, q_, channel_steps_,
-               scores + (key - keys.begin) * kQueries, false);
+               scores + (key - keys.begin) * kQueries, false, prefetcher);
     }
   }
 
-  HWY_INLINE void set_weights(float* /*scores*/, size_t key, size_t lane, Floats a,
-                              Floats b) const {
-    store_bytes(pair(a, b), weights_ + offset_in_panel(key, lane));
+  Floats exponentiate(Range keys, size_t lane, Floats peak, const float* scores) const {
+    Floats total = splat(0);
+    for (size_t key = 0; key < keys.size(); key += 2) {
+      const Floats a = exp2_decay(load(scores + key * kQueries + lane) - peak);
+      const Floats b = exp2_decay(load(scores + (key + 1) * kQueries + lane) - peak);
+      total += a + b;
+      store_bytes(pair(a, b), weights_ + offset_in_panel(key, lane));
+    }
+    return total;
   }
 
-  AMX_KERNEL void mix(Range keys, size_t /*vectors*/, const float* /*scores*/, float* out) const {
+  AMX_KERNEL void multiply_values(Range keys, size_t vectors, const float* /*scores*/, float* out,
+                                  const float* decay, LanePrefetcher& prefetcher) const {
+    for (size_t lane = 0; lane < vectors * kLanes && decay != nullptr; lane += kLanes) {
+      const Floats factor = load(decay + lane);
+      if (hn::AllTrue(kF32, factor == splat(1))) continue;
+      float* const end = out + channel_steps_ * kUnit * kQueries;
+      for (float* sum = out + lane; sum < end; sum += kQueries) store(load(sum) * factor, sum);
+    }
     for (size_t strip = 0; strip < channel_steps_; ++strip) {
       multiply(values_ + (strip * key_steps_ + keys.begin / kUnit) * kStepBytes, weights_,
-               keys.size() / kUnit, out + strip * kUnit * kQueries, keys.begin > 0);
+               keys.size() / kUnit, out + strip * kUnit * kQueries, decay != nullptr, prefetcher);
     }
   }
 
@@ -80,30 +96,29 @@ class TileAttention {
   }
 
   static void multiply(const std::byte* strip, const std::byte* panel, size_t steps, float* sums,
-                       bool accumulate) {
-    Engine::multiply({.strip = strip,
-                      .rows = kUnit,
-                      .stored = panel,
-                      .steps = steps,
-                      .sums = sums,
-                      .stride = kQueries,
-                      .accumulate = accumulate},
-                     [] {});
+                       bool accumulate, LanePrefetcher& prefetcher) {
+    Engine::micro_kernel({.strip = strip,
+                          .rows = kUnit,
+                          .stored = panel,
+                          .steps = steps,
+                          .sums = sums,
+                          .stride = kQueries,
+                          .accumulate = accumulate},
+                         [&] { prefetcher(); });
   }
 
   struct Rows {
     const float* row[kUnit];
   };
 
-  // One step's rows, each of whole steps of channels. Past the path's end the last one repeats.
-  Rows gather(std::span<const float*> path, size_t step, size_t offset, size_t size,
-              float* padded) const {
+  // One step's rows, each of whole steps of channels.
+  Rows gather(const HeadRows& head, size_t step) const {
     Rows rows{};
     for (size_t i = 0; i < kUnit; ++i) {
-      rows.row[i] = path[std::min(step * kUnit + i, path.size() - 1)] + offset;
-      if (size % kUnit != 0) {
-        float* copy = padded + i * channel_steps_ * kUnit;
-        std::copy_n(rows.row[i], size, copy);
+      rows.row[i] = head[step * kUnit + i];
+      if (size_ % kUnit != 0) {
+        float* copy = padded_ + i * channel_steps_ * kUnit;
+        std::copy_n(rows.row[i], size_, copy);
         rows.row[i] = copy;
       }
     }
@@ -136,13 +151,15 @@ class TileAttention {
     }
   }
 
-  TileSession session_;
+  TileConfiguration configuration_;
+  size_t size_;
   size_t key_steps_;
   size_t channel_steps_;
   std::byte* keys_;    // [32 keys][channel step]
   std::byte* values_;  // [32 channels][key step]
   std::byte* q_;
   std::byte* weights_;
+  float* padded_;  // one step's rows
 };
 
 }  // namespace amx::AMX_BACKEND

@@ -1,4 +1,4 @@
-// The 2x2 tile product: 32 rows by 32 columns, with one tile load for each multiply.
+// The micro-kernel of 2x2 tiles: 32 rows by 32 columns, with one tile load for each multiply.
 #pragma once
 
 #include "kernels/amx/tiles.h"
@@ -9,22 +9,26 @@ namespace amx::AMX_BACKEND {
 
 template <class Encoding, class Sum>
 struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
-  using Session = TileSession;
-  static constexpr size_t kPauses = 1;
+  using ThreadState = TileConfiguration;
+  static constexpr size_t kPrefetchesPerStep = 1;
   static constexpr bool kStaged = false;  // Tiles load straight from the mapped file.
-  static constexpr bool kRunsBesideVectors = true;
+  static constexpr bool kOverlapsEpilogue = true;
 
   // Rows past block.rows hold whatever was in the strip. No other row depends on them.
-  template <class Sideline>
-  static void multiply(const Block<Sum>& block, const Sideline& sideline) {
-    if (block.rows <= kTileRows) return multiply_tiles<false, false>(block, sideline);
-    block.panel_streams ? multiply_tiles<true, true>(block, sideline)
-                        : multiply_tiles<true, false>(block, sideline);
+  template <class BetweenSteps>
+  static void micro_kernel(const Block<Sum>& block, const BetweenSteps& between_steps) {
+    if (block.rows <= kTileRows)
+      return multiply_tiles<false, Streams::kNeither>(block, between_steps);
+    if (block.panel_streams) return multiply_tiles<true, Streams::kPanel>(block, between_steps);
+    if (block.strip_streams) return multiply_tiles<true, Streams::kStrip>(block, between_steps);
+    multiply_tiles<true, Streams::kNeither>(block, between_steps);
   }
 
  private:
-  template <bool kLower, bool kPanelStreams, class Sideline>
-  static void multiply_tiles(const Block<Sum> block, const Sideline& sideline) {
+  enum class Streams : uint8_t { kNeither, kPanel, kStrip };
+
+  template <bool kLower, Streams kStreams, class BetweenSteps>
+  static void multiply_tiles(const Block<Sum> block, const BetweenSteps& between_steps) {
     constexpr Tile<0> kSum00;
     constexpr Tile<1> kSum01;
     constexpr Tile<2> kSum10;
@@ -42,7 +46,10 @@ struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
       if constexpr (kLower) visit(kSum11, block.sums + kTileRows * block.stride + kTileColumns);
     };
     const auto load_panel = [](auto tile, const std::byte* from) {
-      kPanelStreams ? tile.stream(from) : tile.load(from);
+      kStreams == Streams::kPanel ? tile.stream(from) : tile.load(from);
+    };
+    const auto load_strip = [](auto tile, const std::byte* from) {
+      kStreams == Streams::kStrip ? tile.stream(from) : tile.load(from);
     };
 
     each_sum(
@@ -51,17 +58,17 @@ struct TileEngine : EngineOf<Encoding, Sum, 2 * kTileRows> {
     const std::byte* b = block.stored;
     // Tiles are not renamed: a load waits for its tile's last use, so each comes as late as it can.
     for (size_t step = 0; step < block.steps; ++step, a += kStepBytes, b += kStepBytes) {
-      kA0.load(a);
+      load_strip(kA0, a);
       load_panel(kB0, b);
       kSum00.add_product<Sum>(kA0, kB0);
       if constexpr (kLower) {
-        kA1.load(a + kTileBytes);
+        load_strip(kA1, a + kTileBytes);
         kSum10.add_product<Sum>(kA1, kB0);
       }
       load_panel(kB1, b + kTileBytes);
       kSum01.add_product<Sum>(kA0, kB1);
       if constexpr (kLower) kSum11.add_product<Sum>(kA1, kB1);
-      sideline();
+      between_steps();
     }
     each_sum([&](auto sum, Sum* place) { sum.store(place, stride); });
   }

@@ -41,14 +41,18 @@ struct Tile {
   }
 };
 
-// Gives this thread eight full tiles. Any library may have set them otherwise, so every task makes
-// a session. Releasing them afterwards spares the kernel 8 KB at each context switch.
-class TileSession {
+// Gives this thread eight full tiles. Any library may have set them otherwise, so every task
+// configures them, and then puts back what it found: llama.cpp configures a thread only once. Where
+// it found none, that releases the tiles, which spares the kernel 8 KB at each context switch.
+class TileConfiguration {
  public:
-  TileSession() { asm volatile("ldtilecfg %0" : : "m"(kConfig) : "memory"); }
-  ~TileSession() { asm volatile("tilerelease" : : : "memory"); }
-  TileSession(const TileSession&) = delete;
-  TileSession& operator=(const TileSession&) = delete;
+  TileConfiguration() {
+    asm volatile("sttilecfg %0" : "=m"(callers_));
+    load(kConfig);
+  }
+  ~TileConfiguration() { load(callers_); }
+  TileConfiguration(const TileConfiguration&) = delete;
+  TileConfiguration& operator=(const TileConfiguration&) = delete;
 
  private:
   struct alignas(64) Config {
@@ -64,6 +68,12 @@ class TileSession {
                                   .reserved = {},
                                   .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
                                   .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+
+  static void load(const Config& config) {
+    asm volatile("ldtilecfg %0" : : "m"(config) : "memory");
+  }
+
+  Config callers_;
 };
 
 }  // namespace amx

@@ -2,7 +2,8 @@
 // AVX2, and again for AVX-512 as avx512bw.
 #include "kernels/avx2/strassen_engine.h"
 #include "kernels/common/backend_of.h"
-#include "kernels/common/fp32_attention.h"
+#include "kernels/common/int16_attention.h"
+#include "kernels/common/streaming_engine.h"
 
 namespace amx::AMX_BACKEND {
 namespace {
@@ -11,6 +12,14 @@ static_assert(HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3);
 
 // In assembly, because the compiler would reorder the integer adds and then spill.
 struct Vpmaddwd {
+  static HWY_INLINE void multiply_add(Ints& sum, Ints a, Ints b) {
+    Ints product;
+    asm("vpmaddwd %[b], %[a], %[product]\n\t"
+        "vpaddd %[product], %[sum], %[sum]"
+        : [sum] "+v"(sum.raw), [product] "=&v"(product.raw)
+        : [a] "v"(a.raw), [b] "vm"(b.raw));
+  }
+
   static HWY_INLINE void multiply_add(Ints& sum0, Ints& sum1, Ints word, Ints weights0,
                                       Ints weights1) {
     Ints product;
@@ -26,27 +35,30 @@ struct Vpmaddwd {
 
 // AVX2's int8 multiply saturates, and guarding it costs as much as the int16 product. So int8
 // weights are widened, and the activations keep their 16 bits.
-HWY_INLINE auto int8_as_int16(const std::byte* stored, size_t step, size_t word, size_t column) {
-  // A stored word holds two of ours, so a stored step holds two steps.
-  const std::byte* from =
-      stored + offset_in_panel(step / 2, (step % 2 * kTileRows + word) / 2, column);
-  const auto order =
-      hn::Dup128VecFromValues(kU8, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
-  const auto both = hn::BitCast(kI16, hn::TableLookupBytes(load_as(kU8, from), order));
-  return hn::ShiftRight<8>(word % 2 == 0 ? hn::ShiftLeft<8>(both) : both);
-}
+struct Int8AsInt16 : OperandsOf<WeightFormat::kInt8, 2> {
+  static HWY_INLINE Ints part(Ints words, size_t index) {
+    const auto order =
+        hn::Dup128VecFromValues(kU8, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+    const auto both = hn::BitCast(kI16, hn::TableLookupBytes(hn::BitCast(kU8, words), order));
+    return hn::BitCast(kI32, hn::ShiftRight<8>(index == 0 ? hn::ShiftLeft<8>(both) : both));
+  }
+};
 
 // 6 x 2 sums, two weights, the word and a temporary fill AVX2's 16 registers. AVX-512 has 32.
-constexpr size_t kStripRows = kLanes == 16 ? 12 : 6;
+constexpr size_t kMr = kLanes == 16 ? 12 : 6;
 
 // Strassen's algorithm stages 7/4 as many weights, which few rows do not repay.
 constexpr size_t kFewRows = kLanes == 16 ? 36 : 24;
 
-template <auto load_weights>
-using Engines = ByRows<IntegerEngine<Int16Encoding, kStripRows, Vpmaddwd, load_weights>, kFewRows,
-                       StrassenEngine<kStripRows, Vpmaddwd, load_weights>>;
+template <class Operands>
+using Engines = ByRows<StreamingEngine<Int16Encoding, kMr, Vpmaddwd, Operands>, kFewRows,
+                       StrassenEngine<kMr, Vpmaddwd, convert_stored<Operands>>>;
 
-constexpr BackendOf<Engines<bf16_as_int16>, Engines<int8_as_int16>, Fp32Attention> kBackend;
+// With 512 bits a multiply and an add share two ports, and so are no faster than two fp32 FMAs.
+using Attention =
+    std::conditional_t<kLanes == 16, AttentionIn<Fp32Attention>, AttentionInInt16<Vpmaddwd>>;
+
+constexpr BackendOf<Engines<Bf16AsInt16>, Engines<Int8AsInt16>, Attention> kBackend;
 
 }  // namespace
 

@@ -37,8 +37,8 @@ struct WideTileRow {
   }
 
   static HWY_INLINE Ints columns(const Ints* sums, size_t /*i*/) {
-    const Ints low = settled(sums[0]);
-    const Ints high = settled(sums[1]);
+    const Ints low = in_register(sums[0]);
+    const Ints high = in_register(sums[1]);
     return hn::ConcatEven(kI32, high, low) + hn::ConcatOdd(kI32, high, low);
   }
 };
@@ -49,15 +49,15 @@ using TileRow = std::conditional_t<kLanes == kTileColumns, WideTileRow, NarrowTi
 template <size_t kHalfRows, class Instruction, auto load_weights>
 struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 2 * kHalfRows> {
   struct Half {
-    static constexpr size_t kRows = kHalfRows;
+    static constexpr size_t kMr = kHalfRows;
     static constexpr size_t kRowBytes = kTileRowBytes / 2;
     static constexpr size_t kWords = kRowBytes / sizeof(TileRow::Word);
     static constexpr size_t kVectors = kTileColumns / kLanes;
   };
 
   static constexpr size_t kPlanes = 7;
-  static constexpr size_t kPauses = kPlanes;
-  static constexpr size_t kStripStepBytes = Half::kRows * Half::kRowBytes;
+  static constexpr size_t kPrefetchesPerStep = kPlanes;
+  static constexpr size_t kStripStepBytes = Half::kMr * Half::kRowBytes;
   static constexpr size_t kPanelStepBytes = Half::kWords * 2 * kVectorBytes;
 
   static AMX_KERNEL void arrange(const std::byte* strip, size_t rows, size_t steps,
@@ -67,7 +67,7 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 2 * kHalfRows> {
       for (size_t row = 0; row < rows; row += 2) {
         const auto part = [&](size_t i, size_t half) {
           const std::byte* from =
-              strip + (step * 2 * Half::kRows + row + i) * kTileRowBytes + half * Half::kRowBytes;
+              strip + (step * 2 * Half::kMr + row + i) * kTileRowBytes + half * Half::kRowBytes;
           return row + i < rows ? load_as(kHalfRow, from) : hn::Zero(kHalfRow);
         };
         const auto a11 = part(0, 0), a12 = part(0, 1), a21 = part(1, 0), a22 = part(1, 1);
@@ -95,10 +95,10 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 2 * kHalfRows> {
     }
   }
 
-  static void multiply(const Block<int32_t>& block, Lookahead& lookahead) {
+  static void micro_kernel(const Block<int32_t>& block, WeightPrefetcher& prefetcher) {
     if (block.first_use) stage(block.stored, block.steps, block.staged);
-    with_constant<Half::kRows>(ceil_div(block.rows, 2),
-                               [&](auto pairs) { multiply_pairs<pairs>(block, lookahead); });
+    with_constant<Half::kMr>(ceil_div(block.rows, 2),
+                             [&](auto pairs) { multiply_pairs<pairs>(block, prefetcher); });
   }
 
  private:
@@ -108,8 +108,9 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 2 * kHalfRows> {
   }
 
   template <size_t kPairs>
-  static AMX_KERNEL void multiply_pairs(const Block<int32_t> block, Lookahead& shared_lookahead) {
-    Lookahead lookahead = shared_lookahead;  // in registers
+  static AMX_KERNEL void multiply_pairs(const Block<int32_t> block,
+                                        WeightPrefetcher& shared_prefetcher) {
+    WeightPrefetcher prefetcher = shared_prefetcher;  // in registers
     constexpr size_t kSums = Half::kVectors * kPairs;
     Ints products[kPlanes][kSums];
 #pragma GCC unroll 1
@@ -119,14 +120,14 @@ struct StrassenEngine : EngineOf<Int16Encoding, int32_t, 2 * kHalfRows> {
       const auto weights = [=](size_t step, size_t word, size_t i) {
         return load_as(kI32, panel + step * kPanelStepBytes + (2 * word + i) * kVectorBytes);
       };
-      add_products<Half::kRows, Half::kWords, Instruction, TileRow::Word>(
-          block.strip + plane * block.strip_plane_bytes, weights, block.steps, sums, lookahead);
+      add_products<Half::kMr, Half::kWords, Instruction, TileRow::Word>(
+          block.strip + plane * block.strip_plane_bytes, weights, block.steps, sums, prefetcher);
 #pragma GCC unroll 16
       for (size_t i = 0; i < kSums; ++i) {
         products[plane][i] = TileRow::columns(sums + i / Half::kVectors * 2, i % Half::kVectors);
       }
     }
-    shared_lookahead = lookahead;
+    shared_prefetcher = prefetcher;
 
     for (size_t i = 0; i < kSums; ++i) {
       const auto m = [&](size_t number) { return products[number - 1][i]; };

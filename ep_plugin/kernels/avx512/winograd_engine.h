@@ -25,14 +25,12 @@ inline constexpr size_t kPartner = kTileRows / 2;
 // Its offset is the row's term.
 struct WinogradEncoding : Int16Encoding {
   static AMX_KERNEL RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
-    RowScale scale = Int16Encoding::encode(row, depth, out, stride);
     constexpr hn::Half<decltype(kI32)> kSums;
     constexpr hn::Half<decltype(kI16)> kWords;
     auto terms = hn::Zero(kSums);
-    for (size_t step = 0; step < depth / kStepInputs; ++step, out += stride) {
-      const auto words = load_as(kI16, out);
+    RowScale scale = Int16Encoding::encode(row, depth, out, stride, [&](auto words) {
       terms += hn::WidenMulPairwiseAdd(kSums, hn::LowerHalf(words), hn::UpperHalf(kWords, words));
-    }
+    });
     scale.offset = hn::ReduceSum(kSums, hn::IfThenElseZero(hn::FirstN(kSums, kPairs), terms));
     return scale;
   }
@@ -41,14 +39,15 @@ struct WinogradEncoding : Int16Encoding {
 // `convert` is that of IntegerEngine. 8 x 2 sums and three words' weights leave enough registers.
 template <auto convert>
 struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
-  static constexpr size_t kPauses = 2;  // Longer bursts of prefetches cost 10% at 32 rows.
+  static constexpr size_t kPrefetchesPerStep =
+      2;  // Longer bursts of prefetches cost 10% at 32 rows.
   // A staged piece ends with its columns' terms, and may be as short as one step.
   static constexpr size_t kPanelStepBytes = kStepBytes + 2 * kVectorBytes;
 
-  static void multiply(const Block<Sum>& block, Lookahead& lookahead) {
-    with_constant<kRows>(block.rows, [&](auto rows) {
-      block.first_use ? multiply_rows<rows, true>(block, lookahead)
-                      : multiply_rows<rows, false>(block, lookahead);
+  static void micro_kernel(const Block<Sum>& block, WeightPrefetcher& prefetcher) {
+    with_constant<kMr>(block.rows, [&](auto rows) {
+      block.first_use ? multiply_rows<rows, true>(block, prefetcher)
+                      : multiply_rows<rows, false>(block, prefetcher);
     });
   }
 
@@ -81,9 +80,9 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
 
   template <size_t kCount, bool kFirstUse>
   static AMX_KERNEL void multiply_rows(const Block<Sum>& shared_block,
-                                       Lookahead& shared_lookahead) {
+                                       WeightPrefetcher& shared_prefetcher) {
     const Block<Sum> block = shared_block;  // These two stay in registers.
-    Lookahead lookahead = shared_lookahead;
+    WeightPrefetcher prefetcher = shared_prefetcher;
     Two sums[kCount] = {};
     Ints terms[2] = {};
 
@@ -115,21 +114,21 @@ struct WinogradEngine : EngineOf<WinogradEncoding, int32_t, 8> {
           add_product(sums[row][0], a2, b2[0]);
           add_product(sums[row][1], a2, b2[1]);
         }
-        if ((turn + 1) % (kTurns / kPauses) == 0) lookahead();
+        if ((turn + 1) % (kTurns / kPrefetchesPerStep) == 0) prefetcher();
       }
     }
 
 #pragma GCC unroll 2
     for (size_t i = 0; i < 2; ++i) {
       std::byte* kept = block.staged + block.steps * kStepBytes + i * kVectorBytes;
-      if constexpr (kFirstUse) store_bytes(settled(terms[i]), kept);
+      if constexpr (kFirstUse) store_bytes(in_register(terms[i]), kept);
       const Ints term = load_as(kI32, kept);
 #pragma GCC unroll 8
       for (size_t row = 0; row < kCount; ++row) {
-        block.put(row, i * kLanes, settled(sums[row][i]) - term);
+        block.put(row, i * kLanes, in_register(sums[row][i]) - term);
       }
     }
-    shared_lookahead = lookahead;
+    shared_prefetcher = prefetcher;
   }
 };
 

@@ -1,103 +1,132 @@
-// Causal attention with an online softmax, around a back end's two products.
-//
-// Everything is transposed, with one query in each vector lane: the softmax then needs no sums
-// across lanes, and no query can affect the bits of another. The lanes of a block are consecutive
-// tokens times the query heads of one KV head.
-//
-// `Products` holds one KV head's keys and values along one path of the token tree. It has:
-//
-//   kQueries     the lanes of a block          kKeyUnit, kChannelUnit   what it rounds up to
-//   kTaskTokens  enough queries to repay staging their keys and values
-//   set_queries(q)                         takes [channel][lane]
-//   score(keys, vectors, scores)           writes [key][lane]
-//   set_weights(scores, key, lane, a, b)   keeps the softmax's terms of two keys, perhaps in scores
-//   mix(keys, vectors, scores, out)        adds values times those terms to [channel][lane]
+// Attention with an online softmax, around an engine's two GEMMs (attention_engine.h). The lanes
+// of a block of queries are consecutive tokens times the query heads of one KV head.
 #pragma once
 
 #include <algorithm>
-#include <limits>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/common/attention_engine.h"
 #include "kernels/common/math.h"
-#include "kernels/scratch.h"
+#include "kernels/common/relative_scores.h"
 
 namespace amx::AMX_BACKEND {
 
-// Part of the result's definition: blocks count from a row's first token, and are never tuned.
-inline constexpr size_t kKeyBlock = 128;
-
-template <class Products>
+// Some lanes of one KV head, in the order of their tokens. Several blocks of lanes share the keys,
+// which are staged once for all. A single block stages them as it goes, so they stay in the cache.
+template <AttentionEngine Engine>
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): each member is made from those above it
 class AttentionTask {
-  static constexpr size_t kQueries = Products::kQueries;
-  static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+  static constexpr size_t kQueries = Engine::kQueries;
 
  public:
-  // `queries` are rows of job.q; they belong to the last tokens of `path`, whose entries point to
-  // the keys of `kv_head`.
-  AttentionTask(const AttentionJob& job, Range queries, size_t kv_head,
-                std::span<const float*> path)
+  AttentionTask(const AttentionJob& job, const KeyPath& path, size_t kv_head,
+                std::span<const Lane> lanes, auto&... engine_arguments)
       : job_(job),
-        queries_(queries),
-        group_(job.heads.queries / job.heads.keys),
+        path_(path),
+        lanes_(lanes),
         kv_head_(kv_head),
-        earlier_keys_(path.size() - queries.size()),
-        channels_(round_up(job.heads.size, std::max(kLanes, Products::kChannelUnit))),
-        products_(scratch_, path, job.heads),
+        reach_{round_down(path.visible_to(lanes.front().query).begin, Engine::kKeyUnit),
+               path.visible_to(lanes.back().query).end},
+        channels_(round_up(job.heads.size, std::max(kLanes, Engine::kChannelUnit))),
+        most_staged_(
+            round_up(lanes.size() <= kQueries ? std::min(kKeyBlock, reach_.size()) : reach_.size(),
+                     Engine::kKeyUnit)),
+        engine_(scratch_, job.heads.size, most_staged_, engine_arguments...),
         q_(scratch_.take<float>(channels_ * kQueries)),
         scores_(scratch_.take<float>(kKeyBlock * kQueries)),
         out_(scratch_.take<float>(channels_ * kQueries)) {
-    std::fill_n(q_, channels_ * kQueries, 0.0F);
+    const size_t gathered = round_up(job.heads.size, kLanes);
+    std::fill(q_ + gathered * kQueries, q_ + channels_ * kQueries, 0.0F);
+    if (!job.relative.buckets.empty()) {
+      const Range queries{lanes.front().query, lanes.back().query + size_t{1}};
+      relative_.emplace(scratch_, job, path, queries, kv_head);
+    }
   }
 
   void run() {
-    const Range lanes{0, queries_.size() * group_};
-    for (size_t first = 0; first < lanes.end; first += kQueries)
-      attend(lanes.piece(first, kQueries));
+    for (size_t first = 0; first < lanes_.size(); first += kQueries)
+      attend(block(first), block(first + kQueries));
   }
 
  private:
-  void attend(Range lanes) {
-    const size_t vectors = ceil_div(lanes.size(), kLanes);
-    // Spare lanes repeat the last query, and its result too.
-    size_t lane_offsets[kQueries];
-    for (size_t i = 0; i < kQueries; ++i) {
-      const size_t lane = std::min(lanes.begin + i, lanes.end - 1);
-      const size_t head = kv_head_ * group_ + lane % group_;
-      lane_offsets[i] = (queries_.begin + lane / group_) * job_.q.stride + head * job_.heads.size;
-      visible_[i] = static_cast<int32_t>(earlier_keys_ + lane / group_ + 1);
-      peak_[i] = kMinusInfinity;
-      total_[i] = 0;
-    }
-    gather_queries(lane_offsets, vectors);
-
-    const Range seen{0, round_up(visible_[kQueries - 1], Products::kKeyUnit)};
-    for (size_t first = 0; first < seen.end; first += kKeyBlock) {
-      const Range keys = seen.piece(first, kKeyBlock);
-      products_.score(keys, vectors, scores_);
-      for (size_t vector = 0; vector < vectors; ++vector) soften(keys, vector * kLanes);
-      products_.mix(keys, vectors, scores_, out_);
-    }
-    scatter_results(lane_offsets, vectors);
+  static std::span<const Lane> at_most(size_t count, std::span<const Lane> lanes) {
+    return lanes.first(std::min(count, lanes.size()));
   }
 
-  AMX_KERNEL void gather_queries(const size_t* lane_offsets, size_t vectors) {
+  std::span<const Lane> block(size_t first) const {
+    return at_most(kQueries, lanes_.subspan(std::min(first, lanes_.size())));
+  }
+
+  void attend(std::span<const Lane> lanes, std::span<const Lane> next) {
+    const size_t vectors = ceil_div(lanes.size(), kLanes);
+    assign_lanes(lanes, vectors);
+    gather_queries(vectors);
+    if (!engine_.set_queries(q_, lanes)) return;
+    LanePrefetcher prefetcher(job_, lanes, next);
+
+    const Range seen{round_down(first_visible_[0], Engine::kKeyUnit),
+                     round_up(end_visible_[lanes.size() - 1], Engine::kKeyUnit)};
+    for (size_t first = seen.begin; first < seen.end;) {
+      const Range keys = seen.piece(first, kKeyBlock - first % kKeyBlock);
+      const Range staged = stage(keys);
+      engine_.multiply_keys(staged, vectors, scores_, prefetcher);
+      for (size_t lane = 0; lane < lanes.size(); lane += kLanes) {
+        if (relative_) {
+          relative_->add(keys, at_most(kLanes, lanes.subspan(lane)), q_ + lane, scores_ + lane,
+                         kQueries);
+        }
+        hide_keys(keys, lane);
+        online_softmax(staged, lane);
+      }
+      engine_.multiply_values(staged, vectors, scores_, out_, first > seen.begin ? decay_ : nullptr,
+                              prefetcher);
+      first = keys.end;
+    }
+    scatter_results(vectors);
+  }
+
+  // Returns where the engine holds these keys.
+  Range stage(Range keys) {
+    if (keys.end > staged_.end) {
+      staged_ = lanes_.size() <= kQueries ? keys : Range{reach_.begin, reach_.begin + most_staged_};
+      engine_.stage(HeadKeys::of(job_, path_, {staged_.begin, reach_.end}, kv_head_),
+                    staged_.size());
+    }
+    return {keys.begin - staged_.begin, keys.end - staged_.begin};
+  }
+
+  // Spare lanes repeat the last one.
+  void assign_lanes(std::span<const Lane> lanes, size_t vectors) {
+    for (size_t i = 0; i < vectors * kLanes; ++i) {
+      const Lane lane = lanes[std::min(i, lanes.size() - 1)];
+      const Range visible = path_.visible_to(lane.query);
+      offsets_[i] = lane.offset(job_);
+      first_visible_[i] = static_cast<int32_t>(visible.begin);
+      end_visible_[i] = static_cast<int32_t>(visible.end);
+      peak_[i] = kNoPeak;
+      total_[i] = 0;
+    }
+  }
+
+  AMX_KERNEL void gather_queries(size_t vectors) {
     const Floats scale = splat(job_.scale * std::numbers::log2e_v<float>);
     const float* q = job_.q.data;
     for (size_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
       for_each_slot(job_.heads.size, [&](auto at) {
         Floats square[kLanes];
-        unrolled<kLanes>([&](auto i) { square[i] = at.load(q + lane_offsets[lane + i]) * scale; });
+        unrolled<kLanes>([&](auto i) { square[i] = at.load(q + offsets_[lane + i]) * scale; });
         transpose(square);
         float* to = q_ + at.index * kQueries + lane;
         unrolled<kLanes>([&](auto i) { store(square[i], to + i * kQueries); });
       });
     }
-    products_.set_queries(q_);
   }
 
-  AMX_KERNEL void scatter_results(const size_t* lane_offsets, size_t vectors) const {
+  AMX_KERNEL void scatter_results(size_t vectors) const {
     float* out = job_.out.data;
     for (size_t lane = 0; lane < vectors * kLanes; lane += kLanes) {
       const Floats share = splat(1) / load(total_ + lane);
@@ -106,97 +135,113 @@ class AttentionTask {
         const float* from = out_ + at.index * kQueries + lane;
         unrolled<kLanes>([&](auto i) { square[i] = load(from + i * kQueries) * share; });
         transpose(square);
-        unrolled<kLanes>([&](auto i) { at.store(square[i], out + lane_offsets[lane + i]); });
+        // Backward, so that the last query's result replaces that of the spare lanes.
+        unrolled<kLanes>([&](auto i) {
+          constexpr size_t kLane = kLanes - 1 - i;
+          at.store(square[kLane], out + offsets_[lane + kLane]);
+        });
       });
     }
   }
 
-  // One vector of queries takes in a block of scores. A hidden key adds an exact zero.
-  AMX_KERNEL void soften(Range keys, size_t lane) {
-    float* const scores = scores_ + lane;
-    const Ints visible = hn::LoadU(kI32, visible_ + lane);
-    for (size_t key = std::max<size_t>(keys.begin, visible_[lane]); key < keys.end; ++key) {
-      float* score = scores + (key - keys.begin) * kQueries;
-      const auto is_visible =
-          hn::RebindMask(kF32, hn::Set(kI32, static_cast<int32_t>(key)) < visible);
-      store(hn::IfThenElse(is_visible, load(score), splat(kMinusInfinity)), score);
-    }
+  // A hidden key adds an exact zero. Only keys at the two ends are hidden from any lane.
+  AMX_KERNEL void hide_keys(Range keys, size_t lane) {
+    const Ints first = hn::LoadU(kI32, first_visible_ + lane);
+    const Ints end = hn::LoadU(kI32, end_visible_ + lane);
+    const auto hide = [&](size_t key) {
+      float* score = scores_ + (key - keys.begin) * kQueries + lane;
+      const Ints index = hn::Set(kI32, static_cast<int32_t>(key));
+      const auto visible = hn::RebindMask(kF32, hn::AndNot(index < first, index < end));
+      store(hn::IfThenElse(visible, load(score), splat(kHidden)), score);
+    };
+    const size_t seen_by_all = std::min<size_t>(keys.end, first_visible_[lane + kLanes - 1]);
+    for (size_t key = keys.begin; key < seen_by_all; ++key) hide(key);
+    for (size_t key = std::max<size_t>(keys.begin, end_visible_[lane]); key < keys.end; ++key)
+      hide(key);
+  }
 
+  // One vector of queries takes in a block of scores.
+  AMX_KERNEL void online_softmax(Range keys, size_t lane) {
+    const float* scores = scores_ + lane;
     const Floats old_peak = load(peak_ + lane);
-    Floats peak = old_peak;
-    for (size_t key = 0; key < keys.size(); key += 2) {
-      peak = hn::Max(peak,
-                     hn::Max(load(scores + key * kQueries), load(scores + (key + 1) * kQueries)));
+    Floats peaks[2] = {old_peak, old_peak};  // Two, since one would wait on its own latency.
+    for (size_t key = 0; key < keys.size(); key += 4) {
+      unrolled<2>([&](auto i) {
+        const float* pair = scores + (key + 2 * i) * kQueries;
+        peaks[i] = hn::Max(peaks[i], hn::Max(load(pair), load(pair + kQueries)));
+      });
     }
-    Floats total = splat(0);
-    for (size_t key = 0; key < keys.size(); key += 2) {
-      const Floats a = exp2_decay(load(scores + key * kQueries) - peak);
-      const Floats b = exp2_decay(load(scores + (key + 1) * kQueries) - peak);
-      total += a + b;
-      products_.set_weights(scores_, key, lane, a, b);
-    }
+    const Floats peak = hn::Max(peaks[0], peaks[1]);
+    const Floats total = engine_.exponentiate(keys, lane, peak, scores_);
 
     const Floats decay = exp2_decay(old_peak - peak);
     store(peak, peak_ + lane);
     store(hn::MulAdd(load(total_ + lane), decay, total), total_ + lane);
-    if (keys.begin > 0 && !hn::AllTrue(kF32, old_peak == peak)) {
-      float* const end = out_ + channels_ * kQueries;
-      for (float* out = out_ + lane; out < end; out += kQueries) store(load(out) * decay, out);
-    }
+    store(decay, decay_ + lane);
   }
 
   const AttentionJob& job_;
-  const Range queries_;
-  const size_t group_;
+  const KeyPath& path_;
+  const std::span<const Lane> lanes_;
   const size_t kv_head_;
-  const size_t earlier_keys_;
+  const Range reach_;  // the part of the path that any lane sees
   const size_t channels_;
+  const size_t most_staged_;
+  Range staged_;
 
   Scratch scratch_;
-  Products products_;
+  Engine engine_;
+  std::optional<RelativeScores> relative_;
   float* q_;
   float* scores_;
   float* out_;
-  int32_t visible_[kQueries] = {};  // how many keys each lane sees
+
+  // For each lane: where it lies in job.q and job.out, the keys that it sees, and its softmax.
+  size_t offsets_[kQueries] = {};
+  int32_t first_visible_[kQueries] = {};
+  int32_t end_visible_[kQueries] = {};
   float peak_[kQueries] = {};
   float total_[kQueries] = {};
+  float decay_[kQueries] = {};
 };
 
-// Cuts the queries into runs of at most `most` tokens, each the child of the one before.
-inline std::vector<Range> query_runs(const AttentionJob& job, size_t most) {
-  std::vector<Range> runs;
-  for (size_t row = 0; row < job.q.rows; ++row) {
-    const bool follows = row > 0 && job.query_rows == nullptr &&
-                         job.parents[row] == static_cast<int32_t>(job.cached_kv.rows + row - 1);
-    if (!follows || runs.back().size() == most) runs.push_back({row, row});
-    ++runs.back().end;
-  }
-  return runs;
-}
+// Gives every lane to one engine. int16_attention.h has a scheme with two.
+template <AttentionEngine Engine>
+struct AttentionIn {
+  static constexpr size_t kTaskLanes = Engine::kTaskLanes;
 
-// The keys of `kv_head` from the root of the tree to the token of query `row`.
-inline std::vector<const float*> path_to(const AttentionJob& job, size_t row, size_t kv_head) {
-  const auto cached = static_cast<int64_t>(job.cached_kv.rows);
-  int64_t token =
-      cached + (job.query_rows != nullptr ? job.query_rows[row] : static_cast<int64_t>(row));
-  std::vector<const float*> path;
-  for (; token >= cached; token = job.parents[token - cached]) {
-    path.push_back(job.kv[token - cached] + kv_head * job.heads.size);
-  }
-  for (; token >= 0; --token) path.push_back(job.cached_kv[token] + kv_head * job.heads.size);
-  std::reverse(path.begin(), path.end());
-  return path;
-}
+  static size_t encoded_page_bytes(size_t /*head_size*/) { return 0; }
 
-template <class Products>
+  static void run(const AttentionJob& job, const KeyPath& path, size_t kv_head,
+                  std::span<const Lane> lanes) {
+    AttentionTask<Engine>(job, path, kv_head, lanes).run();
+  }
+};
+
+template <class Scheme>
 void attention(const AttentionJob& job, const Context& context) {
-  const std::vector<Range> runs = query_runs(job, Products::kTaskTokens);
   const size_t kv_heads = job.heads.keys;
-  share_out(context.executor, runs.size() * kv_heads, 1, [&](Range one) {
-    const size_t task = one.begin;
-    const Range queries = runs[task / kv_heads];
-    std::vector<const float*> path = path_to(job, queries.end - 1, task % kv_heads);
-    AttentionTask<Products>(job, queries, task % kv_heads, path).run();
+  const size_t group = job.heads.queries / kv_heads;
+  const std::vector<Range> runs = query_runs(job, ceil_div(Scheme::kTaskLanes, group));
+  TaskQueue queue(runs.size(), kv_heads, kv_heads);
+  queue.serve(context.executor, [&](Range first) {
+    std::optional<KeyPath> path;
+    const Range* run = nullptr;
+    for (std::optional<Range> tasks = first; tasks; tasks = queue.take()) {
+      const Range& queries = runs[tasks->begin / kv_heads];
+      if (std::exchange(run, &queries) != &queries) path.emplace(job, queries);
+      Scratch scratch;
+      const std::span lanes(scratch.take<Lane>(queries.size() * group), queries.size() * group);
+      for (size_t task = tasks->begin; task < tasks->end; ++task) {
+        const size_t kv_head = task % kv_heads;
+        auto lane = lanes.begin();
+        for (size_t query = queries.begin; query < queries.end; ++query) {
+          for (size_t head = kv_head * group; head < (kv_head + 1) * group; ++head)
+            *lane++ = {static_cast<uint32_t>(query), static_cast<uint32_t>(head)};
+        }
+        Scheme::run(job, *path, kv_head, lanes);
+      }
+    }
   });
 }
 

@@ -1,16 +1,17 @@
-// Puts a back end together from an engine for each weight format and attention's products.
+// Puts a back end together from an engine for each weight format and a scheme for attention.
 #pragma once
 
 #include "kernels/backend.h"
 #include "kernels/common/attention.h"
-#include "kernels/common/gated_mlp.h"
 #include "kernels/common/linear.h"
+#include "kernels/common/mlp.h"
 #include "kernels/common/qkv.h"
+#include "kernels/common/row_wise.h"
 
 namespace amx::AMX_BACKEND {
 
 // Two engines with the same results: one for up to kFewRows rows, and one for more.
-template <class Few, size_t kFewRows, class Many>
+template <GemmEngine Few, size_t kFewRows, GemmEngine Many>
 struct ByRows {
   template <class Visit>
   static void choose(size_t rows, Pipes /*pipes*/, const Visit& visit) {
@@ -18,19 +19,21 @@ struct ByRows {
   }
 };
 
-// Two engines with the same results, for the two kinds of core.
-template <class Shared, class SpareAdders>
+// Two engines with the same results, for the two kinds of core. One strip waits for memory on
+// either.
+template <GemmEngine Shared, GemmEngine SpareAdders>
 struct ByPipes {
   template <class Visit>
-  static void choose(size_t /*rows*/, Pipes pipes, const Visit& visit) {
-    pipes == Pipes::kShared ? visit(Shared()) : visit(SpareAdders());
+  static void choose(size_t rows, Pipes pipes, const Visit& visit) {
+    pipes == Pipes::kShared || rows <= Shared::kMr ? visit(Shared()) : visit(SpareAdders());
   }
 };
 
 template <class Engine>
 using Always = ByRows<Engine, 0, Engine>;
 
-template <class Bf16Engines, class Int8Engines, class AttentionProducts>
+// The engines for int8 also take int4, which the GEMM expands for them.
+template <class Bf16Engines, class Int8Engines, class Attention>
 class BackendOf final : public Backend {
  public:
   void run(const LinearJob& job, const Context& context) const override {
@@ -43,28 +46,26 @@ class BackendOf final : public Backend {
                 [&]<class Engine>(Engine) { qkv<Engine>(job, context); });
   }
 
-  void run(const GatedMlpJob& job, const Context& context) const override {
+  void run(const MlpJob& job, const Context& context) const override {
     with_engine(job.down.format, job.x.rows, context.pipes,
-                [&]<class Engine>(Engine) { gated_mlp<Engine>(job, context); });
+                [&]<class Engine>(Engine) { mlp<Engine>(job, context); });
   }
 
   void run(const AttentionJob& job, const Context& context) const override {
-    attention<AttentionProducts>(job, context);
+    attention<Attention>(job, context);
   }
 
-  void run(const RmsNormJob& job, const Context& context) const override {
-    for_each_row(job.x.rows, context,
-                 [&](size_t row) { rms_norm(job.x[row], job.x.columns, job.norm, job.out[row]); });
+  void run(const RmsNormJob& job, const Context& context) const override { rms_norm(job, context); }
+
+  void run(const LayerNormJob& job, const Context& context) const override {
+    layer_norm(job, context);
   }
 
-  void run(const HeadJob& job, const Context& context) const override {
-    for_each_row(job.x.rows, context, [&](size_t row) {
-      for (size_t label = 0; label < job.weights.rows; ++label) {
-        job.out[row][label] = dot(job.x[row], job.weights[label], job.x.columns) +
-                              (job.bias != nullptr ? job.bias[label] : 0);
-      }
-    });
+  void run(const SumTokensJob& job, const Context& context) const override {
+    sum_tokens(job, context);
   }
+
+  void run(const HeadJob& job, const Context& context) const override { head(job, context); }
 
   KernelShape kernel_shape(WeightFormat format, size_t rows) const override {
     KernelShape shape{};
@@ -73,20 +74,15 @@ class BackendOf final : public Backend {
     return shape;
   }
 
+  size_t encoded_page_bytes(size_t head_size) const override {
+    return Attention::encoded_page_bytes(head_size);
+  }
+
  private:
   template <class Visit>
   static void with_engine(WeightFormat format, size_t rows, Pipes pipes, const Visit& visit) {
-    format == WeightFormat::kInt8 ? Int8Engines::choose(rows, pipes, visit)
-                                  : Bf16Engines::choose(rows, pipes, visit);
-  }
-
-  template <class Visit>
-  static void for_each_row(size_t rows, const Context& context, const Visit& visit) {
-    constexpr size_t kTaskRows = 32;
-    context.executor.for_each(ceil_div(rows, kTaskRows), [&](size_t task) {
-      const Range part = Range{0, rows}.piece(task * kTaskRows, kTaskRows);
-      for (size_t row = part.begin; row < part.end; ++row) visit(row);
-    });
+    format == WeightFormat::kBf16 ? Bf16Engines::choose(rows, pipes, visit)
+                                  : Int8Engines::choose(rows, pipes, visit);
   }
 };
 

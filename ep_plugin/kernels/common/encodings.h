@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <limits>
 
 #include "kernels/common/math.h"
@@ -46,15 +47,25 @@ HWY_INLINE auto round_to_int16(const float* from, Floats factor) {
   return hn::ConcatEven(kI16, rounded(from + kLanes), rounded(from));
 }
 
-// The upper 16 bits of each lane are then its nearest bf16.
+// The upper 16 bits of each lane are then its nearest bf16. Rounding a NaN could carry into its
+// sign, and leave a zero.
 HWY_INLINE auto round_to_bf16(Floats x) {
-  return hn::BitCast(kU16, hn::BitCast(kU32, x) + hn::Set(kU32, 0x8000));
+  const auto rounded = hn::BitCast(kU32, x) + hn::Set(kU32, 0x8000);
+  const auto is_number = hn::RebindMask(kU32, hn::Eq(x, x));
+  return hn::BitCast(kU16, hn::IfThenElse(is_number, rounded, hn::Set(kU32, 0x7fc00000)));
 }
 
-// Every encoding has:
-//   kStepInputs, kStepBytes   the size of one row's piece of a step
-//   kElementwise              whether part of a row can be encoded without seeing the rest
-//   encode(row, depth, out, stride)   spoils `row`; the pieces go `stride` bytes apart
+template <class Encoding>
+concept RowEncoding = requires(float* row, size_t depth, std::byte* out, size_t stride) {
+  // The size of one row's piece of a step.
+  { Encoding::kStepInputs } -> std::convertible_to<size_t>;
+  { Encoding::kStepBytes } -> std::convertible_to<size_t>;
+  // Whether part of a row can be encoded without seeing the rest.
+  { Encoding::kElementwise } -> std::convertible_to<bool>;
+  // It may overwrite `row`. The pieces go `stride` bytes apart.
+  { Encoding::encode(row, depth, out, stride) } -> std::same_as<RowScale>;
+};
+
 template <class Element, size_t kInputs>
 struct EncodingOf {
   static constexpr size_t kStepInputs = kInputs;
@@ -101,6 +112,13 @@ struct Int16Encoding : EncodingOf<int16_t, 32> {
   static constexpr bool kElementwise = false;
 
   static AMX_KERNEL RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
+    return encode(row, depth, out, stride, [](auto /*words*/) {});
+  }
+
+ protected:
+  // Shows each vector of words to `inspect` as it is written.
+  static RowScale encode(float* row, size_t depth, std::byte* out, size_t stride,
+                         const auto& inspect) {
     Extent extent = extent_of(row, depth);
     // Far from 1, squares would overflow or vanish.
     const float unit = extent.peak > 0x1p-30F && extent.peak < 0x1p30F ? 1 : extent.peak;
@@ -114,8 +132,11 @@ struct Int16Encoding : EncodingOf<int16_t, 32> {
     if (!finite) std::fill_n(row, depth, 0.0F);
     const float factor =
         finite ? std::min(kInt16Limit / extent.peak, kActivationNormLimit / norm) : 0;
-    write(row, depth, out, stride,
-          [&](const float* from) { return round_to_int16(from, splat(factor)); });
+    write(row, depth, out, stride, [&](const float* from) {
+      const auto words = round_to_int16(from, splat(factor));
+      inspect(words);
+      return words;
+    });
     return {finite ? unit / factor : std::numeric_limits<float>::quiet_NaN()};
   }
 };

@@ -28,6 +28,27 @@ HWY_INLINE Floats exp2(Floats x) {
 // For x <= 0. Tiny results become zero: they add nothing, and denormal products are slow.
 HWY_INLINE Floats exp2_decay(Floats x) { return hn::IfThenZeroElse(x < splat(-64), exp2(x)); }
 
+// 2^x for x <= 0, to 3e-6, and exactly zero for minus infinity.
+HWY_INLINE Floats exp2_coarse(Floats x) {
+#if HWY_TARGET == HWY_AVX3
+  const Floats fraction{_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  Floats power = splat(0.0135341681F);
+  for (const float coefficient : {0.0520114642F, 0.241442751F, 0.693003837F, 1.00000259F}) {
+    power = hn::MulAdd(power, fraction, splat(coefficient));
+  }
+  return Floats{_mm512_scalef_ps(power.raw, x.raw)};
+#else
+  x = hn::Max(splat(-127), x);  // Its exponent's bits are then those of zero.
+  const Floats biased = x + splat(kRoundingBias + 127);
+  const Floats fraction = x - (biased - splat(kRoundingBias + 127));
+  Floats power = splat(0.00957010206F);
+  for (const float coefficient : {0.0559178632F, 0.240247448F, 0.693121814F, 0.999999261F}) {
+    power = hn::MulAdd(power, fraction, splat(coefficient));
+  }
+  return power * hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kI32, biased)));
+#endif
+}
+
 // x * sigmoid(gate)
 HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   const Floats exponent = gate * splat(-std::numbers::log2e_v<float>);
@@ -41,17 +62,24 @@ HWY_INLINE Floats gelu_tanh(Floats x) {
   return times_sigmoid(x, inner * splat(1.5957691216F));  // 2 sqrt(2 / pi)
 }
 
-// erfc by Abramowitz and Stegun's formula 7.1.26, to 1.5e-7.
+// max(x, 0) - |x| Phi(-|x|), to 1e-6. The logarithm of that tail is nearly a parabola, so a short
+// polynomial fits it, and there is no division.
 HWY_INLINE Floats gelu(Floats x) {
-  const Floats z = hn::Abs(x) * splat(std::numbers::sqrt2_v<float> / 2);
-  const Floats t = splat(1) / hn::MulAdd(z, splat(0.3275911F), splat(1));
-  Floats series = splat(1.061405429F);
-  for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
-    series = hn::MulAdd(series, t, splat(coefficient));
+  const Floats size = hn::Min(splat(6), hn::Abs(x));
+  Floats logarithm = splat(3.11675478e-05F);
+  for (const float coefficient : {-0.000748381517F, 0.00799869483F, -0.0532627272F, -0.458901064F,
+                                  -1.15115241F, -0.999998865F}) {
+    logarithm = hn::MulAdd(logarithm, size, splat(coefficient));
   }
-  const Floats erfc = series * t * exp2_decay(z * z * splat(-std::numbers::log2e_v<float>));
-  const Floats tail = erfc * splat(0.5F);
-  return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+  return hn::NegMulAdd(size, exp2_coarse(logarithm), hn::IfThenZeroElse(x < splat(0), x));
+}
+
+// Near zero the series, since the other form would lose the small result in its subtraction.
+HWY_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  const Floats series = hn::MulAdd(square, splat(2.0F / 15), splat(-1.0F / 3));
+  return hn::IfThenElse(square > splat(0.01F), times_sigmoid(splat(2), x + x) - splat(1),
+                        hn::MulAdd(x * square, series, x));
 }
 
 HWY_INLINE Floats activate(Activation activation, Floats x) {
@@ -64,6 +92,8 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
       return gelu_tanh(x);
     case Activation::kSilu:
       return silu(x);
+    case Activation::kTanh:
+      return tanh(x);
     default:
       return x;
   }
@@ -91,6 +121,20 @@ inline float inverse_rms(const float* x, size_t size, float epsilon) {
 inline AMX_KERNEL void rms_norm(const float* x, size_t size, Norm norm, float* out) {
   const Floats factor = splat(inverse_rms(x, size, norm.epsilon));
   for_each_slot(size, [&](auto at) { at.store(at.load(x) * factor * at.load(norm.gain), out); });
+}
+
+// The mean is taken off before the squares are summed, as it may be far larger than the deviation.
+inline AMX_KERNEL void layer_norm(const float* x, size_t size, Norm norm, const float* bias,
+                                  float* out) {
+  Floats sum = splat(0);
+  for_each_slot(size, [&](auto at) { sum += at.load(x); });
+  const Floats mean = splat(hn::ReduceSum(kF32, sum) / static_cast<float>(size));
+  for_each_slot(size, [&](auto at) { at.store(at.load(x) - mean, out); });
+  const Floats factor = splat(inverse_rms(out, size, norm.epsilon));
+  for_each_slot(size, [&](auto at) {
+    const Floats shift = bias != nullptr ? at.load(bias) : splat(0);
+    at.store(hn::MulAdd(at.load(out) * factor, at.load(norm.gain), shift), out);
+  });
 }
 
 }  // namespace amx::AMX_BACKEND

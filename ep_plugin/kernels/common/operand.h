@@ -1,10 +1,10 @@
-// The activations of one product, encoded for an engine, in strips of Engine::kRows rows.
+// The activations of one GEMM, encoded for an engine, in strips of Engine::kMr rows.
 #pragma once
 
 #include <cstring>
 
 #include "kernels/backend.h"
-#include "kernels/common/encodings.h"
+#include "kernels/common/engine.h"
 #include "kernels/common/rotation.h"
 #include "kernels/scratch.h"
 
@@ -13,15 +13,15 @@ namespace amx::AMX_BACKEND {
 template <class Engine>
 class Operand {
   using Encoding = Engine::Encoding;
-  static constexpr size_t kEncodedStepBytes = Engine::kRows * Encoding::kStepBytes;
+  static constexpr size_t kEncodedStepBytes = Engine::kMr * Encoding::kStepBytes;
 
  public:
   Operand(Scratch& scratch, size_t rows, const PackedWeights& weights)
       : weights_(weights),
         rows_(rows),
         steps_(weights.depth() / Encoding::kStepInputs),
-        data_(scratch.take<std::byte>(ceil_div(rows, Engine::kRows) * Engine::kPlanes *
-                                      plane_bytes())),
+        data_(
+            scratch.take<std::byte>(ceil_div(rows, Engine::kMr) * Engine::kPlanes * plane_bytes())),
         scales_(scratch.take<RowScale>(rows)) {}
 
   size_t rows() const { return rows_; }
@@ -31,31 +31,31 @@ class Operand {
 
   // In the first plane.
   std::byte* at(size_t row, size_t input) const {
-    return data_ + row / Engine::kRows * Engine::kPlanes * plane_bytes() +
+    return data_ + row / Engine::kMr * Engine::kPlanes * plane_bytes() +
            input / Encoding::kStepInputs * Engine::kStripStepBytes +
-           row % Engine::kRows * Encoding::kStepBytes;
+           row % Engine::kMr * Encoding::kStepBytes;
   }
 
   // Encodes source(row), a pointer to weights().inputs floats, for every row.
   template <class Source>
   void fill(const Source& source, Norm norm, const Executor& executor) {
     constexpr size_t kRunRows = 64;
-    const size_t strips = ceil_div(rows_, Engine::kRows);
-    share_out(executor, strips, kRunRows / Engine::kRows, [&](Range run) {
+    const size_t strips = ceil_div(rows_, Engine::kMr);
+    share_out(executor, strips, kRunRows / Engine::kMr, [&](Range run) {
       Scratch scratch;
       auto* values = scratch.take<float>(weights_.depth());
       auto* plain =
-          Engine::kPlanes > 1 ? scratch.take<std::byte>(steps_ * kEncodedStepBytes) : nullptr;
+          ArrangesStrips<Engine> ? scratch.take<std::byte>(steps_ * kEncodedStepBytes) : nullptr;
       for (size_t strip = run.begin; strip < run.end; ++strip) {
-        const Range rows = Range{0, rows_}.piece(strip * Engine::kRows, Engine::kRows);
-        std::byte* encoded = Engine::kPlanes > 1 ? plain : at(rows.begin, 0);
+        const Range rows = Range{0, rows_}.piece(strip * Engine::kMr, Engine::kMr);
+        std::byte* encoded = ArrangesStrips<Engine> ? plain : at(rows.begin, 0);
         for (size_t row = rows.begin; row < rows.end; ++row) {
           prepare(source(row), source(std::min(row + 1, rows_ - 1)), norm, values);
           scales_[row] = Encoding::encode(values, weights_.depth(),
                                           encoded + (row - rows.begin) * Encoding::kStepBytes,
                                           kEncodedStepBytes);
         }
-        if constexpr (Engine::kPlanes > 1)
+        if constexpr (ArrangesStrips<Engine>)
           Engine::arrange(encoded, rows.size(), steps_, at(rows.begin, 0));
       }
     });
@@ -88,7 +88,7 @@ class Operand {
       });
     }
     std::memset(values + inputs, 0, (depth - inputs) * sizeof(float));
-    if (weights_.format == WeightFormat::kInt8) rotate(values, depth);
+    if (weights_.is_rotated()) rotate(values, depth);
   }
 
   const PackedWeights& weights_;

@@ -1,4 +1,4 @@
-// Norm, one product for Q, K and V, the heads' norms and the rotary embedding.
+// Norm, one GEMM for Q, K and V, the heads' norms and the rotary embedding.
 #pragma once
 
 #include <numeric>
@@ -32,6 +32,7 @@ void project_heads(const QkvJob& job, Range columns, const int64_t* picked, size
   const size_t size = job.heads.size;
   const size_t keys_begin = job.heads.query_width();
   const size_t values_begin = keys_begin + job.heads.kv_width() / 2;
+  const bool rotates = job.rotary.data != nullptr;
   const auto token_of = [=](size_t row) {
     return picked != nullptr ? static_cast<size_t>(picked[row]) : row;
   };
@@ -50,24 +51,29 @@ void project_heads(const QkvJob& job, Range columns, const int64_t* picked, size
                                           : job.kv[slab.begin + row] + (column - keys_begin));
       }
     };
-    const auto expect = [&](size_t row, Range piece) {
-      if (piece.begin < values_begin) prefetch(job.rotary[token_of(slab.begin + row)], size);
+    const auto prefetch_row = [&](size_t row, Range piece) {
+      if (rotates && piece.begin < values_begin)
+        prefetch(job.rotary[token_of(slab.begin + row)], size);
       for_each_head(row, piece, [&](size_t, float* head) { prefetch(head, size); });
     };
-    const auto finish = [&](const auto product) {
-      for_each_head(product.row, product.columns, [&](size_t column, float* head) {
+    const auto finish_row = [&](const auto sums) {
+      for_each_head(sums.row, sums.columns, [&](size_t column, float* head) {
         const float* bias = job.bias != nullptr ? job.bias + column : nullptr;
         for_each_slot(size, [&](auto at) {
-          const Floats y = product[column + at.index];
+          const Floats y = sums[column + at.index];
           at.store(bias != nullptr ? y + at.load(bias) : y, head);
         });
         if (column < values_begin) {
-          norm_and_rotate(head, size, column < keys_begin ? job.query_norm : job.key_norm,
-                          job.rotary[token_of(slab.begin + product.row)]);
+          const Norm norm = column < keys_begin ? job.query_norm : job.key_norm;
+          if (rotates) {
+            norm_and_rotate(head, size, norm, job.rotary[token_of(slab.begin + sums.row)]);
+          } else if (norm.gain != nullptr) {
+            rms_norm(head, size, norm, head);
+          }
         }
       });
     };
-    gemm(x, columns, std::lcm(size, kPanelColumns), context, Epilogue{expect, finish});
+    gemm(x, columns, std::lcm(size, kPanelColumns), context, Epilogue{prefetch_row, finish_row});
   });
 }
 

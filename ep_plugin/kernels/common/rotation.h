@@ -1,4 +1,4 @@
-// The fixed rotation that int8 weights and their activations both go through. It leaves dot
+// The fixed rotation that integer weights and their activations both go through. It leaves dot
 // products unchanged and spreads outliers over all channels, so that one scale serves a whole row.
 // It is part of the stored format.
 #pragma once
@@ -73,6 +73,21 @@ inline void rotate(float* row, size_t size) {
   const size_t window = std::bit_floor(size);
   hadamard(row, window);
   if (window < size) hadamard(row + size - window, window);
+}
+
+// The Walsh-Hadamard transform is its own inverse, so only the signs must change sides.
+inline void rotate_back(float* row, size_t size) {
+  const size_t window = std::bit_floor(size);
+  const auto undo = [=](float* part) {
+    const auto flip_signs = [=] {
+      for (size_t k = 0; k < window; ++k) part[k] *= kRotationSigns[k % kRotationSigns.size()];
+    };
+    flip_signs();
+    hadamard(part, window);
+    flip_signs();
+  };
+  if (window < size) undo(row + size - window);
+  undo(row);
 }
 
 }  // namespace amx::AMX_BACKEND

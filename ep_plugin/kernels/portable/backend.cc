@@ -1,79 +1,13 @@
 // Any CPU: fp32 products on the vectors that every model of its kind has, SSE2 or NEON.
 #include "kernels/common/backend_of.h"
 #include "kernels/common/fp32_attention.h"
+#include "kernels/portable/fp32_engine.h"
 
 namespace amx::portable {
 namespace {
 
-// Input `kIndex` of each 32-bit word of stored weights.
-template <WeightFormat kFormat, int kIndex>
-HWY_INLINE Floats widen(Ints words) {
-  if constexpr (kFormat == WeightFormat::kBf16) {
-    return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::ShiftRight<16 * kIndex>(words)));
-  } else {
-    return hn::ConvertTo(kF32, hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * kIndex>(words)));
-  }
-}
-
-// Staged weights are plain rows: [input][32 columns].
-template <WeightFormat kFormat>
-struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
-  // As many sums as leave room for the operands, in 32 registers or in 16.
-  static constexpr size_t kVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
-
-  static constexpr size_t kPauses = kPanelColumns / (kVectors * kLanes);
-
-  static AMX_KERNEL void stage(const std::byte* stored, size_t steps, std::byte* out) {
-    constexpr size_t kPerWord = kFormat == WeightFormat::kBf16 ? 2 : 4;
-    auto* rows = reinterpret_cast<float*>(out);
-    for (size_t word = 0; word < steps * Encoding::kStepInputs / kPerWord; ++word) {
-      const std::byte* tile_row =
-          stored + word / kTileRows * kStepBytes + word % kTileRows * kTileRowBytes;
-      for (size_t column = 0; column < kPanelColumns; column += kLanes) {
-        const Ints words = load_as(kI32, tile_row + offset_in_step(column));
-        unrolled<kPerWord>([&](auto i) {
-          store(widen<kFormat, i>(words), rows + (word * kPerWord + i) * kPanelColumns + column);
-        });
-      }
-    }
-  }
-
-  static void multiply(const Block<Sum>& block, Lookahead& lookahead) {
-    if (block.first_use) stage(block.stored, block.steps, block.staged);
-    with_constant<kRows>(block.rows, [&](auto rows) {
-      for (size_t column = 0; column < kPanelColumns; column += kVectors * kLanes) {
-        multiply_columns<rows>(block, column, lookahead);
-      }
-    });
-  }
-
- private:
-  template <size_t kCount>
-  static AMX_KERNEL void multiply_columns(const Block<Sum>& block, size_t column,
-                                          Lookahead& lookahead) {
-    const auto place = [&](size_t i) {
-      return block.sums + i / kVectors * block.stride + column + i % kVectors * kLanes;
-    };
-    Floats sums[kCount * kVectors];
-    unrolled<kCount * kVectors>(
-        [&](auto i) { sums[i] = block.accumulate ? load(place(i)) : splat(0); });
-    const auto* strip = reinterpret_cast<const float*>(block.strip);
-    const auto* weights = reinterpret_cast<const float*>(block.staged) + column;
-    for (size_t step = 0; step < block.steps; ++step, strip += kRows * Encoding::kStepInputs) {
-      for (size_t k = 0; k < Encoding::kStepInputs; ++k, weights += kPanelColumns) {
-        unrolled<kCount * kVectors>([&](auto i) {
-          const Floats input = splat(strip[i / kVectors * Encoding::kStepInputs + k]);
-          sums[i] = hn::MulAdd(input, load(weights + i % kVectors * kLanes), sums[i]);
-        });
-      }
-      lookahead();
-    }
-    unrolled<kCount * kVectors>([&](auto i) { store(sums[i], place(i)); });
-  }
-};
-
 constexpr BackendOf<Always<Fp32Engine<WeightFormat::kBf16>>,
-                    Always<Fp32Engine<WeightFormat::kInt8>>, Fp32Attention>
+                    Always<Fp32Engine<WeightFormat::kInt8>>, AttentionIn<Fp32Attention>>
     kBackend;
 
 }  // namespace

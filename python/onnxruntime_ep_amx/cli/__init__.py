@@ -1,42 +1,75 @@
 """`ort-amx`. A command imports what it needs when it runs, so that every command starts fast."""
 
+import io
+import os
 import sys
+from typing import Annotated
 
 import typer
 
+from onnxruntime_ep_amx.cli.cache import cache
 from onnxruntime_ep_amx.cli.classify import classify
 from onnxruntime_ep_amx.cli.embed import embed
 from onnxruntime_ep_amx.cli.export import export
+from onnxruntime_ep_amx.cli.generate import generate
 from onnxruntime_ep_amx.cli.info import info
 from onnxruntime_ep_amx.cli.inspect import inspect
 from onnxruntime_ep_amx.cli.optimize import optimize
 from onnxruntime_ep_amx.cli.rerank import rerank
+from onnxruntime_ep_amx.cli.serve import serve
+from onnxruntime_ep_amx.cli.tag import tag
 from onnxruntime_ep_amx.cli.tune import tune
 from onnxruntime_ep_amx.cli.verify import verify
-from onnxruntime_ep_amx.messages import AmxError, notice
-from onnxruntime_ep_amx.terminal import printable
+from onnxruntime_ep_amx.messages import AmxError, log, log_to_standard_error
+from onnxruntime_ep_amx.tools.terminal import printable
 
 app = typer.Typer(
-    help="Small language models as classifiers, rerankers and embedders, fast on CPUs.",
+    help="Small transformers that classify, rerank, embed, tag and generate, fast on CPUs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(export)
 app.command()(optimize)
 app.command()(classify)
 app.command()(rerank)
 app.command()(embed)
+app.command()(tag)
+app.command()(generate)
+app.command()(serve)
 app.command()(verify)
 app.command()(inspect)
 app.command()(tune)
+app.command()(cache)
 app.command()(info)
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print("ort-amx", version("onnxruntime-ep-amx"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Before any command imports it.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    log_to_standard_error()
     try:
         app(prog_name="ort-amx")
     except (AmxError, OSError) as error:
-        notice(f"Error: {printable(str(error))}")
+        log.error(f"Error: {printable(str(error))}")
         sys.exit(1)

@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxruntime_ep_amx.cli import options
+from onnxruntime_ep_amx.cli.prompting import listed, read_template
 from onnxruntime_ep_amx.messages import AmxError
 
 
@@ -10,22 +11,44 @@ def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")],
     output: options.OutputFolder,
     task: Annotated[
-        str | None, Option(metavar="classify|rerank|embed", show_default="the checkpoint's")
+        str | None,
+        Option(metavar="classify|rerank|embed|tag|generate", show_default="the checkpoint's"),
     ] = None,
     label: Annotated[
         list[str] | None,
-        Option(metavar="NAME=TOKEN", help="A causal model's label and its token; one flag each."),
+        Option(metavar="NAME=TEXT", help="A causal model's label and its spelling; one flag each."),
     ] = None,
-    template: Annotated[
-        str | None, Option(metavar="TEXT", help="A prompt with {text}, or {query} and {document}.")
+    template: options.Template = None,
+    template_file: options.TemplateFile = None,
+    label_names: Annotated[
+        list[str] | None,
+        Option(metavar="A,B,...", help="The head's labels in order; or one flag for each."),
+    ] = None,
+    problem_type: Annotated[
+        str | None,
+        Option(
+            metavar="TYPE",
+            help="single_label_classification, multi_label_classification or regression.",
+        ),
+    ] = None,
+    truncation_side: Annotated[
+        str | None, Option(metavar="right|left", help="left keeps the end of a long text.")
+    ] = None,
+    head_bias: Annotated[
+        bool | None, Option(help="Apply or drop a decoder's score.bias.", show_default=False)
     ] = None,
     weights: options.Weights = "bf16",
-    max_tokens: Annotated[int, Option(metavar="N", help="Cut texts to fit this many.")] = 512,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="Cut texts to fit this many.", show_default="the checkpoint's, or 512"
+        ),
+    ] = None,
     fuse: Annotated[bool, Option(help="--no-fuse writes a graph for stock ONNX Runtime.")] = True,
     base: Annotated[str | None, Option(metavar="MODEL", help="An adapter's base model.")] = None,
     revision: Annotated[str | None, Option(metavar="REF", help="A hub branch or commit.")] = None,
 ) -> None:
-    """Export a Qwen3, Qwen2 or Llama checkpoint, or a LoRA adapter of one."""
+    """Export a checkpoint, or a LoRA adapter of one."""
     from onnxruntime_ep_amx.export import export_model
 
     export_model(
@@ -33,12 +56,16 @@ def export(
         output,
         task=task,
         labels=_labels(label) if label else None,
-        template=template,
+        template=read_template(template, template_file),
         weights=weights,
         max_tokens=max_tokens,
         fuse=fuse,
         base=base,
         revision=revision,
+        label_names=listed(label_names) if label_names else None,
+        problem_type=problem_type,
+        truncation_side=truncation_side,
+        head_bias=head_bias,
     )
 
 
@@ -47,7 +74,7 @@ def _labels(flags: list[str]) -> dict[str, str]:
     for flag in flags:
         name, _, token = flag.partition("=")
         if not name or not token:
-            raise AmxError(f'--label takes NAME=TOKEN, as in "positive= positive", not {flag!r}')
+            raise AmxError(f'--label takes NAME=TEXT, as in "positive= positive", not {flag!r}')
         if name in labels:
             raise AmxError(f"The label {name!r} is given twice")
         labels[name] = token

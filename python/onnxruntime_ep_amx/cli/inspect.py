@@ -7,13 +7,22 @@ from onnxruntime_ep_amx.cli import options
 
 
 def inspect(
-    model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx file, or its folder.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An .onnx file, its folder, or a checkpoint.")
+    ],
     batch: Annotated[int, Option(min=1, metavar="N", help="The texts in the timed run.")] = 1,
     tokens: Annotated[int, Option(min=1, metavar="N", help="The length of each.")] = 128,
     nodes: Annotated[bool, Option("--nodes", help="List every node.")] = False,
     threads: options.Threads = None,
 ) -> None:
     """Show which nodes run where and why, and where a run's time goes."""
-    from onnxruntime_ep_amx.inspection.report import print_inspection
+    from onnxruntime_ep_amx.on_demand import exported_folder
+    from onnxruntime_ep_amx.tools.inspection.report import print_inspection
 
-    print_inspection(model, batch, tokens, nodes, threads)
+    path = Path(model)
+    is_graph = (
+        path.suffix.lower() == ".onnx"
+        or path.is_file()
+        or (path.is_dir() and not any(path.glob("*.safetensors")))
+    )
+    print_inspection(path if is_graph else exported_folder(model), batch, tokens, nodes, threads)

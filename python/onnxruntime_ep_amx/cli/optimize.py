@@ -12,6 +12,6 @@ def optimize(
     weights: options.Weights = "bf16",
 ) -> None:
     """Fuse a graph that Optimum or PyTorch exported."""
-    from onnxruntime_ep_amx.optimize import optimize_model
+    from onnxruntime_ep_amx.tools.optimize import optimize_model
 
     optimize_model(source, output, weights=weights)

@@ -5,17 +5,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Folder = Annotated[Path, Argument(metavar="DIR", help="An exported model.")]
+from onnxruntime_ep_amx.jobs import formats
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An exported folder, or a checkpoint's folder or hub name.")
+]
 OutputFolder = Annotated[
     Path, Option("--output", "-o", metavar="DIR", help="The folder to write or replace.")
 ]
 Weights = Annotated[
-    str, Option(metavar="bf16|int8", help="int8 is smaller and less exact: check it with verify.")
+    str, Option(metavar="bf16|int8|int4", help="Fewer bits are less exact: check with verify.")
 ]
 Texts = Annotated[list[str] | None, Argument(metavar="TEXT", show_default=False)]
 Input = Annotated[
     Path | None,
-    Option(metavar="FILE", help="CSV, TSV, JSON Lines, Parquet or plain lines; - is stdin."),
+    Option(
+        metavar="FILE",
+        help="CSV, TSV, JSON Lines, Parquet or lines; a folder or pattern of them; - is stdin.",
+    ),
 ]
 Column = Annotated[
     str | None, Option(metavar="NAME", help="The column of texts.", show_default="text")
@@ -29,6 +36,21 @@ Output = Annotated[
     Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file."),
 ]
 Encoding = Annotated[str, Option(metavar="NAME", help="The input's encoding.")]
+Quoting = Annotated[
+    formats.Quoting | None, Option(help="What quotation marks mean in a CSV or TSV input.")
+]
+HeaderLine = Annotated[
+    int | None, Option(min=1, metavar="N", help="The line of a CSV or TSV input's header.")
+]
+OutputFormat = Annotated[
+    formats.Format | None, Option(metavar="csv|tsv|jsonl", help="For standard output.")
+]
+MarkTruncated = Annotated[
+    bool, Option("--mark-truncated", help="Add a column that says whether a text was cut.")
+]
+SpecialTokens = Annotated[
+    bool, Option("--special-tokens", help="Let texts that you have formatted spell special tokens.")
+]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted job.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run the job on a Ray cluster.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", show_default="the CPUs allowed")]
@@ -36,7 +58,25 @@ MaxTokens = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Cut texts to fit this many.", show_default="the export's"),
 ]
-Instruction = Annotated[str | None, Option(metavar="TEXT", help="What to retrieve.")]
+KvCacheMb = Annotated[
+    float | None,
+    Option(
+        min=0,
+        metavar="N",
+        help="The most memory for a causal model's key-value cache. 0 turns it off.",
+        show_default="2048",
+    ),
+]
+Instruction = Annotated[
+    str | None,
+    Option(metavar="TEXT", help="For the template's {instruction}: the task, or what to retrieve."),
+]
 QueryColumn = Annotated[
     str | None, Option(metavar="NAME", help="A reranker's column of queries.", show_default="query")
+]
+Template = Annotated[
+    str | None, Option(metavar="TEXT", help="A prompt with {text}, or {query} and {document}.")
+]
+TemplateFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The template, to the last character.")
 ]

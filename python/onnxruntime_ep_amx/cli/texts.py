@@ -1,57 +1,88 @@
-"""What classify, rerank and embed share: texts come from the command line, or from a file."""
+"""What classify, rerank, embed and tag share: texts come from the command line, or from a file."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from onnxruntime_ep_amx.jobs.formats import Format
-from onnxruntime_ep_amx.jobs.progress import report_exceptions
-from onnxruntime_ep_amx.jobs.rendering import render_header, render_rows
-from onnxruntime_ep_amx.jobs.scoring import Row, Scoring, Source
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.terminal import print_table
+import numpy as np
+
+from onnxruntime_ep_amx.jobs.formats import Format, content_suffix, format_of
+from onnxruntime_ep_amx.jobs.progress import Tally
+from onnxruntime_ep_amx.jobs.rendering import Lines
+from onnxruntime_ep_amx.jobs.results import Scored
+from onnxruntime_ep_amx.jobs.rows import Row, as_json
+from onnxruntime_ep_amx.jobs.run import Destination, Workers, print_lines, run_job
+from onnxruntime_ep_amx.jobs.scoring import Scoring
+from onnxruntime_ep_amx.jobs.source import Source
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.tools.terminal import print_table, printable
 
 
 def score_texts(
     scoring: Scoring,
     texts: list[str] | None,
     source: Source | None,
-    output: Path | None,
-    resume: bool,
-    threads: int | None,
-    ray: str | None,
+    destination: Destination,
+    workers: Workers,
 ) -> None:
+    file = next(filter(_names_a_file, [*(texts or []), scoring.query or ""]), None)
     if bool(texts) == bool(source):
-        raise AmxError("Give either texts or --input FILE (- for standard input)")
-    if texts and (resume or ray):
+        hint = ", with a pattern in quotes: --input 'parts/*.csv'" if file else ""
+        raise AmxError(f"Give either texts or --input FILE (- for standard input){hint}")
+    if texts and (destination.resume or workers.ray):
         raise AmxError("--resume and --ray go with --input FILE")
-    if texts and not output:
-        _print_results(scoring, texts, threads)
-        return
+    if destination.format and (destination.path or destination.format is Format.PARQUET):
+        raise AmxError("--output-format is for standard output, and is csv, tsv or jsonl")
+    if file:
+        log.warning(printable(f"{file} is taken as a text. To score its rows, use --input {file}"))
 
-    from onnxruntime_ep_amx.jobs.run import run_job
+    if source:
+        run_job(scoring, source, destination, workers)
+    elif texts and destination.path:
+        with NamedTemporaryFile("w", suffix=".jsonl") as typed:
+            typed.writelines(json.dumps({scoring.column: text}) + "\n" for text in texts)
+            typed.flush()
+            source = scoring.source(Path(typed.name), [], None, "utf-8")
+            run_job(scoring, source, destination, workers)
+    elif texts:
+        _print_results(scoring, texts, destination.format, workers.threads)
 
-    with NamedTemporaryFile("w", suffix=".jsonl") as typed:
-        typed.writelines(json.dumps({scoring.column: text}) + "\n" for text in texts or [])
-        typed.flush()
-        source = source or scoring.source(Path(typed.name), [], None, "utf-8")
-        run_job(scoring, source, output, resume=resume, threads=threads, ray=ray)
+
+def _names_a_file(text: str) -> bool:
+    """An existing one with a suffix, or a mistyped table. Unlike Path's, this test cannot raise."""
+    suffix = content_suffix(Path(text))
+    is_table = format_of(suffix) is not None and " " not in text
+    return is_table or (bool(suffix) and os.path.isfile(text))  # noqa: PTH113
 
 
-def _print_results(scoring: Scoring, texts: list[str], threads: int | None) -> None:
-    model = scoring.open(threads)
-    as_json = scoring.task == "embed"
-    cells = (json.dumps({scoring.column: text}) if as_json else text for text in texts)
-    rows = [Row([text], [cell]) for text, cell in zip(texts, cells, strict=True)]
+def _print_results(
+    scoring: Scoring, texts: list[str], format: Format | None, threads: int | None
+) -> None:
+    model, key = scoring.open(threads), scoring.column
+    scoring.check(model, texts=1)
+    rows = [Row([text], {key: text}, json=json.dumps({key: text})) for text in texts]
     scored = scoring.score(model, rows, scoring.encode(model, rows))
-    names = model.column_names(beside=[])
-    if as_json or not sys.stdout.isatty():
-        format = Format.JSONL if as_json else Format.TSV
-        header = render_header(format, [scoring.column, *names])
-        print(header + render_rows(format, names, scored), end="")
+    results = scoring.columns(model)
+    format = format or (Format.JSONL if scoring.task == "embed" else None)
+    if format or not sys.stdout.isatty():
+        lines = Lines(format or Format.TSV, {key: key}, results)
+        print_lines(lines.header() + lines.render(scored))
     else:
-        results = (result or [None] * len(names) for result in scored.results)
-        lines = ([*result, text] for result, text in zip(results, texts, strict=True))
-        print_table([*names, scoring.column], lines)
-    report_exceptions(scored.truncated, scored.results.count(None), model.max_tokens)
+        print_table([*(column.name for column in results), key], _table_rows(scored))
+    tally = Tally()
+    tally.add(scored)
+    tally.report(model.max_tokens)
+
+
+def _table_rows(scored: Scored) -> list[list[object]]:
+    columns = (
+        values.tolist() if isinstance(values, np.ndarray) else map(as_json, values)
+        for values in scored.values
+    )
+    computed, missing = zip(*columns, strict=True), [None] * len(scored.values)
+    return [
+        [*(next(computed) if has_text else missing), *row.texts]
+        for row, has_text in zip(scored.rows, scored.has_text, strict=True)
+    ]

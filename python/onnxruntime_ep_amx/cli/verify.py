@@ -4,13 +4,12 @@ from typing import Annotated
 from typer import Option
 
 from onnxruntime_ep_amx.cli import options
-from onnxruntime_ep_amx.folder import read_manifest
-from onnxruntime_ep_amx.jobs.scoring import Scoring
-from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.stored.folder import read_manifest
 
 
 def verify(
-    folder: options.Folder,
+    model: options.Model,
     input: Annotated[Path, Option(metavar="FILE", help="Your own texts, as for classify.")],
     column: options.Columns = None,
     query_column: options.QueryColumn = None,
@@ -18,25 +17,53 @@ def verify(
         str | None, Option(metavar="NAME", help="The true labels, for accuracy.")
     ] = None,
     rows: Annotated[
-        int, Option(min=1, metavar="N", help="Compare this many, spread over the file.")
-    ] = 200,
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="Compare this many, spread over the file.",
+            show_default="200, or 20 to generate",
+        ),
+    ] = None,
     tolerance: Annotated[
         float, Option(min=0, metavar="X", help="The largest score difference that passes.")
     ] = 0.05,
     checkpoint: Annotated[
         str | None, Option(metavar="MODEL", show_default="the one that was exported")
     ] = None,
+    instruction: options.Instruction = None,
+    prompt_name: Annotated[
+        str | None, Option(metavar="NAME", help="One of the checkpoint's prompts.")
+    ] = None,
+    special_tokens: options.SpecialTokens = False,
     encoding: options.Encoding = "utf-8",
+    quoting: options.Quoting = None,
+    header_line: options.HeaderLine = None,
     threads: options.Threads = None,
 ) -> None:
-    """Compare an exported model with its checkpoint in transformers, on your texts."""
-    from onnxruntime_ep_amx.verify.comparison import compare
-    from onnxruntime_ep_amx.verify.report import print_report
+    """Compare an exported model with its checkpoint in its own library, on your texts."""
+    from onnxruntime_ep_amx.jobs.scoring import Scoring
+    from onnxruntime_ep_amx.on_demand import exported_folder
+    from onnxruntime_ep_amx.text.encoding import special_tokens_warning
+    from onnxruntime_ep_amx.tools.verify.comparison import compare, tokenized_differently
+    from onnxruntime_ep_amx.tools.verify.report import print_report
 
-    scoring = Scoring(read_manifest(folder).task, folder)
-    source = scoring.source(input, column or [], query_column, encoding)
+    folder = exported_folder(model)
+    scoring = Scoring(
+        read_manifest(folder).task,
+        folder,
+        instruction=instruction,
+        prompt_name=prompt_name,
+        special_tokens=special_tokens,
+    )
+    source = scoring.source(input, column or [], query_column, encoding, quoting, header_line)
+    rows = rows or (20 if scoring.task == "generate" else 200)
     comparison = compare(scoring, source, label_column, rows, checkpoint, threads)
     print_report(comparison)
+    if spelling := sum(row.spells_special for row in comparison.encoded):
+        log.warning(special_tokens_warning(spelling, len(comparison.rows)))
+    if different := len(tokenized_differently(comparison)):
+        raise AmxError(f"The token ids differ in {different:,} of {len(comparison.rows):,} rows")
     largest = comparison.differences.max()
     if not largest <= tolerance:
         raise AmxError(f"Scores differ by up to {largest:.2g}, past the tolerance of {tolerance:g}")

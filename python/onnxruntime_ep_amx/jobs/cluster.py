@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnxruntime_ep_amx.jobs.scoring import Row, Scored, Scoring
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.model import Model
+from onnxruntime_ep_amx.jobs.results import Scored
+from onnxruntime_ep_amx.jobs.rows import Row
+from onnxruntime_ep_amx.jobs.scoring import Scoring
+from onnxruntime_ep_amx.messages import AmxError, RunError
+from onnxruntime_ep_amx.running.model import Model
 
 try:
     import ray
@@ -34,15 +36,17 @@ def score_on_ray(
         task = ray.remote(_score).options(num_cpus=threads)
         running: deque[tuple[list[Row], Any]] = deque()
         for rows in windows:
-            texts_only = [Row(row.texts, cells=()) for row in rows]
-            running.append((rows, task.remote(scoring, threads, texts_only)))
+            if rows:
+                texts_only = [Row(row.texts, place=row.place) for row in rows]
+                running.append((rows, task.remote(scoring, threads, texts_only)))
             # Two windows a worker, so that none waits while results are written in order.
-            while len(running) > 2 * ray.cluster_resources().get("CPU", 1) / threads:
+            ahead = 2 * ray.cluster_resources().get("CPU", 1) / threads if rows else 0
+            while len(running) > ahead:
                 yield _finish(*running.popleft())
         while running:
             yield _finish(*running.popleft())
     except RayError as error:
-        raise AmxError(f"A Ray worker failed: {getattr(error, 'cause', error)}") from error
+        raise RunError(f"A Ray worker failed: {getattr(error, 'cause', error)}") from error
     finally:
         ray.shutdown()
 

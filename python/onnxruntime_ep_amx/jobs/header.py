@@ -9,9 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from onnxruntime_ep_amx.jobs.rows import BadLine
+
+HEAD_LINES = 100  # How far down a header may be.
 _SEPARATORS = ",;\t|"
-# A file with one column has no separator, and the commas in its texts are text.
-_NO_SEPARATOR = "\x1f"
+# A file with one column has no separator, and its commas are text. No decoded text holds this one.
+_NO_SEPARATOR = "\udc00"
 
 
 class Header(NamedTuple):
@@ -25,31 +28,65 @@ class Header(NamedTuple):
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
+    def has(self, column: str) -> bool:
+        return plain_name(column) in map(plain_name, self.names)
+
 
 def plain_name(name: str) -> str:
     """A column's name without the case and spacing that users do not mean."""
     return " ".join(name.split()).casefold()
 
 
-def find_header(lines: Sequence[str], column: str) -> Header | None:
+def find_header(lines: Sequence[str], column: str, line: int | None = None) -> Header:
     """The first row that can be a header and names `column`, or else the likeliest header."""
-    rows = [row for separator in _SEPARATORS for row in _possible_headers(lines, separator)]
-    naming = [row for row in rows if plain_name(column) in map(plain_name, row.names)]
-    # A lone cell, even one with that name, is more likely a title than a header.
+    rows = [
+        row
+        for separator in _SEPARATORS
+        for row in _possible_headers(lines, separator, (line or 1) - 1)
+        if line in (None, row.start + 1)
+    ]
+    naming = [row for row in rows if row.has(column)]
     header = min(naming or rows, key=lambda row: (row.width < 2, row.start), default=None)
-    if header and len(header.names) == 1:
-        return header._replace(separator=_NO_SEPARATOR)
-    return header
+    if header is None:
+        where = f"on line {line}" if line else f"in its first {HEAD_LINES} lines"
+        raise BadLine(f"there is no header {where}")
+    first = min(naming, key=lambda row: (row.start, -len(row.names)), default=header)
+    if first.start < header.start and not _is_title(first, header, lines, column):
+        header = first
+    title = "".join(lines[: header.start])
+    if (
+        not line
+        and title.count('"') % 2
+        and plain_name(column) in plain_name(title.replace('"', ""))
+    ):
+        raise BadLine(
+            f"a quotation mark is not closed above line {header.start + 1}, which may not be the "
+            "header: mend that, or name the header's line with --header-line"
+        )
+    return header._replace(separator=_NO_SEPARATOR) if len(header.names) == 1 else header
 
 
-def _possible_headers(lines: Sequence[str], separator: str) -> Iterator[Header]:
+def _is_title(lone: Header, wide: Header, lines: Sequence[str], column: str) -> bool:
+    """Whether a lone `text` is the title of a wider table, or heads texts that mention "text"."""
+    is_set_apart = not lines[wide.start - 1].strip(f"{_SEPARATORS} \r\n")
+    if (column in wide.names and column not in lone.names) or (is_set_apart and not wide.spaced):
+        return True
+    if wide.spaced or wide.start > lone.end:
+        return False
+    raise BadLine(
+        f"line {lone.start + 1} or line {wide.start + 1} could be the header: say which, as in "
+        f"--header-line {lone.start + 1}"
+    )
+
+
+def _possible_headers(lines: Sequence[str], separator: str, skip: int) -> Iterator[Header]:
     """The rows under nothing but a title, which is narrower, one cell wide or set apart."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    start = widest_above = 0
+    reader = csv.reader(lines[skip:], delimiter=separator, skipinitialspace=True)
+    start, widest_above = skip, 0
     with suppress(csv.Error):  # A cell too long to be a name: the header is not below it.
         for cells in reader:
             spaced = 0 < lines[start].count(f"{separator} ") == len(cells) - 1
-            row = Header(cells, separator, start, reader.line_num, spaced)
+            row = Header(cells, separator, start, skip + reader.line_num, spaced)
             if row.width and (widest_above <= 1 or widest_above < row.width):
                 yield row
             start, widest_above = row.end, max(widest_above, row.width) if row.width else 0

@@ -4,49 +4,68 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from onnxruntime_ep_amx.jobs.scoring import Scored
-from onnxruntime_ep_amx.messages import notice
+from onnxruntime_ep_amx.jobs.results import Scored
+from onnxruntime_ep_amx.messages import log
+from onnxruntime_ep_amx.text.encoding import special_tokens_warning
 
 _SECONDS_BETWEEN_LINES = 30
 
 
+@dataclass
+class Tally:
+    rows: int = 0
+    tokens: int = 0
+    truncated: int = 0
+    empty: int = 0
+    spelling_special: int = 0
+
+    def add(self, scored: Scored) -> None:
+        self.rows += len(scored.rows)
+        self.tokens += scored.tokens
+        self.truncated += scored.truncated
+        self.empty += scored.has_text.count(False)
+        self.spelling_special += scored.spelling_special
+
+    def report(self, max_tokens: int) -> None:
+        if self.truncated:
+            log.warning(f"Texts truncated to fit {max_tokens} tokens: {self.truncated:,}")
+        if self.empty:
+            log.warning(f"Empty texts, left without a result: {self.empty:,}")
+        if self.spelling_special:
+            log.warning(special_tokens_warning(self.spelling_special, self.rows - self.empty))
+
+
 def reporting(
-    windows: Iterable[Scored], done: int, total: int, max_tokens: int, *, bar: bool
+    windows: Iterable[Scored], done: int, total: int | None, max_tokens: int, *, bar: bool
 ) -> Iterator[Scored]:
-    """Passes the windows through, and ends with a summary of them."""
+    """Passes the windows through, and ends with a summary of them. A pipe has no `total`."""
     bar = bar and sys.stderr.isatty()
     columns = BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     console = Console(stderr=True)
     began = last_line = time.monotonic()
-    tokens = truncated = empty = 0
+    tally = Tally()
 
     def status() -> str:
-        rate = tokens / (time.monotonic() - began)
-        return f"{done:,} of {total:,} rows, {rate:,.0f} tokens/s"
+        rate = tally.tokens / (time.monotonic() - began)
+        of_total = "" if total is None else f" of {total:,}"
+        return f"{done + tally.rows:,}{of_total} rows, {rate:,.0f} tokens/s"
 
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = progress.add_task("", total=total, completed=done)
-    with progress if bar else nullcontext():
-        for scored in windows:
-            yield scored
-            done += len(scored.rows)
-            tokens += scored.tokens
-            truncated += scored.truncated
-            empty += scored.results.count(None)
-            progress.update(task, completed=done, description=status())
-            if not bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                notice(status())
-                last_line = time.monotonic()
-    notice(status())
-    report_exceptions(truncated, empty, max_tokens)
-
-
-def report_exceptions(truncated: int, empty: int, max_tokens: int) -> None:
-    if truncated:
-        notice(f"Texts truncated to fit {max_tokens} tokens: {truncated:,}")
-    if empty:
-        notice(f"Empty texts, left without a result: {empty:,}")
+    try:
+        with progress if bar else nullcontext():
+            for scored in windows:
+                yield scored
+                tally.add(scored)
+                progress.update(task, completed=done + tally.rows, description=status())
+                if not bar and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    log.info(status())
+                    last_line = time.monotonic()
+        log.info(status())
+    finally:  # A job on an endless pipe ends only when it is stopped.
+        tally.report(max_tokens)

@@ -1,180 +1,333 @@
-"""CSV, TSV, JSON Lines, Parquet and plain lines as tables, whose cells stay as they were typed."""
+"""The input as a table: its columns, its length, and its rows with their texts."""
 
-import codecs
 import json
 import re
-import sys
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from tempfile import TemporaryFile, gettempdir
-from typing import IO, Any
-from uuid import uuid4
+from typing import IO, TYPE_CHECKING, Any
 
-import duckdb
-
+from onnxruntime_ep_amx.jobs.delimited import DelimitedReader
 from onnxruntime_ep_amx.jobs.formats import Format, format_of
-from onnxruntime_ep_amx.jobs.header import Header, find_header
-from onnxruntime_ep_amx.jobs.scoring import Source
-from onnxruntime_ep_amx.jobs.table import Column, Table, address, identifier, literal
-from onnxruntime_ep_amx.messages import AmxError, notice
+from onnxruntime_ep_amx.jobs.header import HEAD_LINES, Header, find_header, plain_name
+from onnxruntime_ep_amx.jobs.objects import read_objects
+from onnxruntime_ep_amx.jobs.rows import (
+    MAX_ROW_CHARACTERS,
+    BadLine,
+    Notices,
+    Record,
+    Row,
+    Text,
+    as_text,
+    is_missing,
+    too_long,
+    unique,
+)
+from onnxruntime_ep_amx.jobs.source import Shard, Source, find_shards
+from onnxruntime_ep_amx.jobs.windows import arriving
+from onnxruntime_ep_amx.messages import AmxError
 
-STDIN = Path("-")
-MAX_ROW_BYTES = 16 << 20
-_MEMORY_LIMIT = "1 GB"
-_HEAD_LINES = 100  # How far down a header may be.
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".gz", ".zip"}
+if TYPE_CHECKING:
+    from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
 
-Database = duckdb.DuckDBPyConnection
+MAX_COLUMNS = 16_384  # As in a spreadsheet. Objects with more keys can only stay objects.
+_PIPE_HEAD_ROWS = 10_000
+_PIECE = 1 << 16
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
-def open_table(source: Source) -> Iterator[Table]:
-    path, encoding = source.path, source.encoding
-    name = "standard input" if path == STDIN else str(path)
-    if path.suffix.lower() in _NOT_TEXT:
-        raise AmxError(f"Cannot read {name}: unpack it, or save it as CSV, JSON Lines or Parquet")
-    with ExitStack() as stack:
-        database = stack.enter_context(_database(name))
+def open_table(source: Source) -> Iterator["Table"]:
+    """The whole input, checked. A pipe is copied for that."""
+    with ExitStack() as cleanup:
+        shards = find_shards(source.path)
+        shards[0].copy_pipe(cleanup)
+        yield Table(source, shards)
+
+
+class Table:
+    """Opening it reads files to their end, so that a bad one is refused before any work is done.
+
+    Of a pipe it reads only the start, and `length` is then None.
+    """
+
+    def __init__(self, source: Source, shards: list[Shard], *, texts_only: bool = False) -> None:
+        self.source, self.shards = source, shards
+        self.columns: dict[
+            str, str
+        ] = {}  # Each key of a row's cells, and the header's name for it.
+        self.has_objects = self.has_more_keys = False
+        self.header: Header | None = None
+        self.is_standard = True  # Whether every delimited file is as RFC 4180 says.
+        self.length: int | None = None
+        self._notices = Notices()
+        self.is_parquet = format_of(shards[0].suffix) is Format.PARQUET
+        self._texts_only = texts_only
+        self._conversations: dict[str, tuple[Record, Shard]] = {}  # The first under each key.
+        self._piped: Iterator[Record | None] | None = None
+        if shards[0].is_pipe:
+            self._start_pipe()
+        else:
+            self._check_files()
+        if not self.columns:  # No object at all.
+            self.columns = {name: name for name in source.columns}
+        self.text_keys = [self.find(name) for name in source.columns]
+        self.first_conversation = next(
+            (
+                self._row(*self._conversations[key])
+                for key in self.text_keys
+                if key in self._conversations
+            ),
+            None,
+        )
+
+    def find(self, name: str) -> str:
+        """The key of the column that the user means."""
+        return _find(name, self.columns)
+
+    def rows(self) -> Iterator[Row]:
+        return filter(None, self.rows_and_pauses())
+
+    def rows_and_pauses(self) -> Iterator[Row | None]:
+        """None stands where a pipe has no more for now."""
+        for shard in self.shards:
+            with self._naming(shard):
+                for record in self._piped or self._records(shard, self._texts_only):
+                    if record and self._piped and self.has_objects:
+                        self._check_keys(record)
+                    yield record and self._row(record, shard)
+
+    def parquet_readers(self) -> Iterator["ParquetReader"]:
+        from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
+
+        for shard in self.shards:
+            with self._naming(shard), ExitStack() as cleanup:
+                yield ParquetReader(shard.open(cleanup))
+
+    def _row(self, record: Record, shard: Shard) -> Row:
+        place = f"{self._place(record)} of {shard.name}"
+        return Row(self._texts(record, self.text_keys), *record[1:], place)
+
+    def _check_files(self) -> None:
+        self.length = 0
+        # A bad cell matters only under the key that the whole input turns out to mean.
+        faults: dict[str, AmxError] = {}
+        wanted = {plain_name(name) for name in self.source.columns}
+        for shard in self.shards:
+            with self._naming(shard):
+                known, keys = -1, []
+                for record in self._records(shard, self._texts_only):
+                    self.length += 1
+                    self._add_keys(record)
+                    if known != len(self.columns):
+                        keys += [
+                            key
+                            for key in islice(self.columns, max(known, 0), None)
+                            if plain_name(key) in wanted
+                        ]
+                        known = len(self.columns)
+                    for key in keys:
+                        try:
+                            if isinstance(self._texts(record, [key])[0], list):
+                                self._conversations.setdefault(key, (record, shard))
+                        except BadLine as error:
+                            faults.setdefault(key, AmxError(f"Cannot read {shard.name}: {error}"))
+        for name in self.source.columns if faults else []:
+            if fault := faults.get(self.find(name)):
+                raise fault
+
+    def _start_pipe(self) -> None:
+        with self._naming(self.shards[0]):
+            records = arriving(self._records(self.shards[0], texts_only=False))
+            head, size = [], 0
+            for record in records:
+                head.append(record)
+                if record:
+                    self._add_keys(record)
+                    size += record.size
+                is_enough = len(head) == _PIPE_HEAD_ROWS or size > MAX_ROW_CHARACTERS
+                if size and (is_enough or not record or not self.has_objects):
+                    break
+        self._piped = chain(head, records)
+
+    def _add_keys(self, record: Record) -> None:
+        if self.has_objects and not record.cells.keys() <= self.columns.keys():
+            for key in record.cells:
+                if len(self.columns) < MAX_COLUMNS or key in self.source.columns:
+                    self.columns[key] = key
+                elif key not in self.columns:
+                    self.has_more_keys = True
+
+    def _check_keys(self, record: Record) -> None:
+        """A pipe's later objects may spell the key of their text in another way."""
+        for key in self.text_keys:
+            if key not in record.cells and plain_name(key) in map(plain_name, record.cells):
+                raise BadLine(f"line {record.number} spells the key {key!r} in another way")
+
+    @contextmanager
+    def _naming(self, shard: Shard) -> Iterator[None]:
+        self._notices.file = shard.name
         try:
-            if format_of(path) is Format.PARQUET:
-                table = _parquet(database, address(stack.enter_context(path.open("rb"))))
-            else:
-                # DuckDB reads few encodings, and a pipe only once, so it gets a copy.
-                copy = stack.enter_context(TemporaryFile("w", encoding="utf-8"))
-                with _open_text(path, encoding) as text:
-                    table = _text(database, text, copy, source)
-            for column in source.columns:
-                table.find(column)
-            table.length  # noqa: B018
-        except OSError as error:
-            raise AmxError(f"Cannot read {name}: {error.strerror}") from error
+            yield
+        except (BadLine, OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise AmxError(f"Cannot read {shard.name}: {cause}") from error
         except UnicodeError as error:
             raise AmxError(
-                f"{name} is not {encoding} text: name its encoding, as in --encoding cp1252 or "
-                "--encoding utf-16"
+                f"{shard.name} is not {self.source.encoding} text: name its encoding, as in "
+                "--encoding cp1252 or --encoding utf-16"
             ) from error
-        yield table
+
+    def _records(self, shard: Shard, texts_only: bool) -> Iterator[Record]:
+        format = Format.JSONL if shard.suffix == ".json" else format_of(shard.suffix)
+        with ExitStack() as cleanup:
+            if format is Format.PARQUET:
+                yield from self._parquet_records(shard.open(cleanup), texts_only)
+                return
+            text = shard.open_text(cleanup, self.source.encoding)
+            start = _first_lines(text)
+            if format is None and self.source.lines:
+                yield from self._line_records(_lines(start, text))
+            elif format is Format.JSONL or (
+                not format and re.match(r"[\s\[]*[{\]]", "".join(start))
+            ):
+                self.has_objects = True
+                yield from read_objects(chain(start, iter(partial(text.readline, _PIECE), "")))
+            else:
+                yield from self._delimited_records(_lines(start, text), shard.is_pipe)
+
+    def _parquet_records(self, file: IO[bytes], texts_only: bool) -> Iterator[Record]:
+        from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
+
+        reader = ParquetReader(file)
+        keys = self._add_columns(reader.names)
+        return reader.records(keys if texts_only else unique(reader.names))
+
+    def _line_records(self, lines: Iterable[str]) -> Iterator[Record]:
+        (key,) = self._add_columns(self.source.columns)
+        for number, line in enumerate(lines, 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_long(number)
+            if line.isspace():
+                self._notices.give("empty", f"empty lines are left out, the first on line {number}")
+            else:
+                cells = {key: line.rstrip("\r\n")}
+                yield Record(number, cells, len(line), json.dumps(cells, ensure_ascii=False))
+
+    def _delimited_records(self, lines: Iterator[str], is_pipe: bool) -> Iterator[Record]:
+        column, given = self.source.columns[-1], self.source.header_line
+        head: list[str] = []
+        size = 0
+        for line in islice(lines, given or HEAD_LINES):
+            head.append(line)
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS or (is_pipe and not given and _shows_header(head, column)):
+                break
+        header = self.header = find_header(head, column, given)
+        if header.start and not given:
+            self._notices.give(
+                "title",
+                f"the header is on line {header.start + 1}, and the lines above it are left out; "
+                "--header-line names another",
+            )
+        rest = chain(head[header.start :], lines)
+        reader = DelimitedReader(rest, header, self.source.quoting, self._notices)
+        self._add_columns(reader.names)
+        yield from reader
+        self.is_standard &= reader.is_standard
+
+    def _add_columns(self, names: list[str]) -> list[str]:
+        """Joins a shard's columns to the others' by name, and returns the keys of its texts."""
+        columns = dict(zip(unique(names), names, strict=True))
+        keys = [_find(name, columns) for name in self.source.columns]
+        if self.columns and keys != [self.find(name) for name in self.source.columns]:
+            raise BadLine(f"it spells the column {keys[-1]!r} unlike the files before it")
+        self.columns |= columns
+        return keys
+
+    def _texts(self, record: Record, keys: list[str]) -> list[Text]:
+        texts = []
+        for key in keys:
+            cell = record.cells.get(key)
+            text = cell if isinstance(cell, str) else _as_model_text(cell, self._place(record), key)
+            if isinstance(text, str) and not text.isascii() and _HALF_CHARACTER.search(text):
+                place = self._place(record)
+                self._notices.give("half", f"{place} has half a character, scored as U+FFFD")
+                text = _HALF_CHARACTER.sub("\ufffd", text)
+            texts.append(text)
+        return texts
+
+    def _place(self, record: Record) -> str:
+        return f"{'row' if self.is_parquet else 'line'} {record.number}"
 
 
-@contextmanager
-def _database(name: str) -> Iterator[Database]:
-    settings: dict[str, Any] = {
-        "threads": 1,  # The cores are the model's.
-        "memory_limit": _MEMORY_LIMIT,
-        "temp_directory": str(Path(gettempdir(), f"ort-amx-{uuid4().hex}")),
-        "enable_external_file_cache": False,
-        "autoinstall_known_extensions": False,
-    }
-    try:
-        with duckdb.connect(config=settings) as database:
-            yield database.execute("SET enable_progress_bar = false")
-    except duckdb.OutOfMemoryException as error:
-        raise AmxError(f"The rows of {name} are too large to stream in {_MEMORY_LIMIT}") from error
-    except duckdb.Error as error:
-        raise AmxError(f"Cannot read {name}: {_cause(error)}") from error
+def _find(name: str, columns: dict[str, str]) -> str:
+    found = [key for key, spelled in columns.items() if spelled == name] or [
+        key for key, spelled in columns.items() if plain_name(spelled) == plain_name(name)
+    ]
+    if len(found) != 1:
+        problem = "more than one column" if found else "no column"
+        present = ", ".join(map(repr, islice(columns.values(), 100)))
+        raise BadLine(f"The input has {problem} {name!r}. Its columns are {present}")
+    return found[0]
 
 
-def _open_text(path: Path, encoding: str) -> IO[str]:
-    try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        if path == STDIN:
-            return open(sys.stdin.fileno(), encoding=codec, closefd=False)
-        return path.open(encoding=codec)
-    except LookupError:
-        raise AmxError(f"There is no encoding named {encoding!r}") from None
-
-
-def _text(database: Database, text: IO[str], copy: IO[str], source: Source) -> Table:
-    path, column = source.path, source.columns[-1]
-    head = list(islice(text, _HEAD_LINES))
-    if "\0" in "".join(head)[:2]:  # UTF-16 with no byte-order mark decodes without an error.
+def _first_lines(text: IO[str]) -> list[str]:
+    """Up to the first that shows whether the file holds objects. The last may be unfinished."""
+    start = []
+    for piece in islice(iter(partial(text.readline, _PIECE), ""), HEAD_LINES):
+        start.append(piece)
+        if piece.strip("[ \t\r\n"):
+            break
+    if "\0" in "".join(start)[:2]:  # UTF-16 with no byte-order mark decodes without an error.
         raise UnicodeError
-    file, format = address(copy), format_of(path)
-    if format is None and source.lines and path.suffix.lower() != ".json":
-        texts = (line.removesuffix("\n") for line in chain(head, text) if line.strip())
-        _write(copy, (json.dumps({column: line}, ensure_ascii=False) + "\n" for line in texts))
-        return _json(database, file, column)
-    if format is Format.JSONL or (format is None and re.match(r"[\s\[]*\{", "".join(head))):
-        _write(copy, chain(head, text))
-        return _json(database, file, column)
+    return start
+
+
+def _lines(start: list[str], text: IO[str]) -> Iterator[str]:
+    read_line = partial(text.readline, MAX_ROW_CHARACTERS + 1)
+    if start and not start[-1].endswith(("\r", "\n")):
+        start = [*start[:-1], start[-1] + read_line()]
+    return chain(start, iter(read_line, ""))
+
+
+def _shows_header(head: list[str], column: str) -> bool:
+    """A pipe may pause for hours, so its header is taken as soon as a row follows it."""
+    if not head[-1].strip(",;|\t \r\n") or sum(line.count('"') for line in head[:-1]) % 2:
+        return False
     header = find_header(head, column)
-    if header is None:
-        raise AmxError(f"The input has no header in its first {_HEAD_LINES} lines")
-    if header.start:
-        notice(f"The header is on line {header.start + 1}; the lines above it are left out")
-    # Empty lines take the header's place, so that errors give the right line numbers.
-    _write(copy, chain("\n" * header.end, head[header.end :], text))
-    return _delimited(database, file, header, format or Format.CSV)
+    return header.has(column) and header.end < len(head)
 
 
-def _write(copy: IO[str], lines: Iterable[str]) -> None:
-    copy.writelines(lines)
-    copy.flush()
+def _is_message(item: Any) -> bool:
+    return (
+        isinstance(item, dict)
+        and isinstance(item.get("role"), str)
+        and (isinstance(item.get("content"), str | list) or bool(item.get("tool_calls")))
+    )
 
 
-def _parquet(database: Database, file: Path) -> Table:
-    source = f"read_parquet({literal(file)})"
-    relation = database.sql(f"FROM {source}")
-    columns = []
-    for name, kind in zip(relation.columns, relation.types, strict=True):
-        cell = identifier(name)
-        text = f"to_json({cell})" if kind.id in ("list", "struct", "map") else cell
-        columns.append(Column(name, f"{text}::VARCHAR", cell))
-    return Table(database, file, Format.PARQUET, source, columns)
-
-
-def _json(database: Database, file: Path, column: str) -> Table:
-    """Objects are kept whole, and their types are JSON's own: no string becomes a date."""
-    source = f"read_json_objects({literal(file)}, maximum_object_size = {MAX_ROW_BYTES})"
-    # One object of each shape, since merging shapes keeps every object that it is given in memory.
-    shapes = f"SELECT first(json) AS json FROM {source} GROUP BY json_structure(json)"
-    ((structure,),) = database.sql(f"SELECT json_group_structure(json) FROM ({shapes})").fetchall()
-    kinds = json.loads(structure or '"NULL"')
-    if kinds == "NULL":
-        kinds = {column: "VARCHAR"}
-    if not isinstance(kinds, dict):
-        raise AmxError("Each line of a JSON Lines file must be an object")
-    columns = []
-    for name, kind in kinds.items():
-        pointer = literal("/" + name.replace("~", "~0").replace("/", "~1"))
-        typed = f"json_transform(json -> {pointer}, {literal(json.dumps(kind))})"
-        columns.append(Column(name, f"(json ->> {pointer})", typed))
-    return Table(database, file, Format.JSONL, source, columns)
-
-
-def _delimited(database: Database, file: Path, header: Header, format: Format) -> Table:
-    cells = [f"c{index}" for index in range(len(header.names))]
-    values = [f"regexp_replace({cell}, '^ ', '')" for cell in cells] if header.spaced else cells
-    columns = list(map(Column, header.names, values, values))
-
-    def read(quoting: str) -> Table:
-        source = f"""read_csv(
-            {literal(file)}, delim = {literal(header.separator)}, {quoting},
-            columns = {dict.fromkeys(cells, "VARCHAR")}, header = false, skip = 0, comment = '',
-            null_padding = true, allow_quoted_nulls = false, parallel = false,
-            max_line_size = {MAX_ROW_BYTES}, buffer_size = {2 * MAX_ROW_BYTES}
-        ) WHERE NOT regexp_full_match(concat({", ".join(cells)}), '\\s*') OR {kept_if_empty}"""
-        table = Table(database, file, format, source, columns)
-        table.length  # noqa: B018
-        return table
-
-    # A row with nothing in it is left out. In a file of one column, "" is an empty text.
-    kept_if_empty = "c0 = ''" if len(cells) == 1 else "false"
-    try:
-        return read("""auto_detect = false, quote = '"', escape = '"'""")
-    except duckdb.InvalidInputException:
-        # Standard quoting goes first, as the sniffer can take apostrophes for quotes.
-        with suppress(duckdb.InvalidInputException):
-            return read("auto_detect = true, sample_size = -1")
-        raise
-
-
-def _cause(error: duckdb.Error) -> str:
-    """DuckDB's message, without its advice on options that our users cannot set."""
-    message = re.split(r"Possible (?:fix|Solution)|Try |\n\n|\n +file =", str(error))[0]
-    message = re.sub(r"""^[\w ]+ Error: | (?:in )?file ["']/proc/self/fd/\d+["']""", "", message)
-    # Its count for JSON leaves out empty lines, and runs one ahead.
-    message = re.sub(r", at byte \d+ in (?:line|record/value)", " near record", message)
-    return "; ".join(line.strip()[:200] for line in message.splitlines() if line.strip())
+def _as_model_text(cell: Any, place: str, key: str) -> Text:
+    """A number is its spelling. A list or an object is never scored as its spelling."""
+    if is_missing(cell) or cell == []:
+        return ""
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeError:
+            raise BadLine(f"{key!r} in {place} holds bytes that are not UTF-8 text") from None
+    if isinstance(cell, dict):
+        raise BadLine(
+            f"{key!r} in {place} is an object, not a text. From pandas, save a table with "
+            'to_json(orient="records", lines=True)'
+        )
+    if isinstance(cell, list):
+        if all(map(_is_message, cell)):
+            return cell
+        raise BadLine(
+            f"{key!r} in {place} is a list, and neither a text nor a conversation, whose messages "
+            "each have a role and a content"
+        )
+    return as_text(cell) or ""

@@ -1,100 +1,156 @@
 """A file job from end to end."""
 
 import dataclasses
+import gc
+import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import duckdb
-
-from onnxruntime_ep_amx.folder import OWN_FILES
 from onnxruntime_ep_amx.jobs.formats import Format, format_of
 from onnxruntime_ep_amx.jobs.progress import reporting
-from onnxruntime_ep_amx.jobs.reading import open_table
-from onnxruntime_ep_amx.jobs.rendering import render_header, render_rows
-from onnxruntime_ep_amx.jobs.scoring import Scoring, Source, score_here, windows
-from onnxruntime_ep_amx.jobs.table import Table
-from onnxruntime_ep_amx.jobs.writing import OutputFile, output_format
-from onnxruntime_ep_amx.messages import AmxError, notice
-from onnxruntime_ep_amx.terminal import printable
+from onnxruntime_ep_amx.jobs.reading import MAX_COLUMNS, Table
+from onnxruntime_ep_amx.jobs.rendering import Lines
+from onnxruntime_ep_amx.jobs.results import Scored
+from onnxruntime_ep_amx.jobs.rows import Row
+from onnxruntime_ep_amx.jobs.scoring import Scoring, score_here
+from onnxruntime_ep_amx.jobs.source import Shard, Source, find_shards, refuse_overlap
+from onnxruntime_ep_amx.jobs.windows import windows
+from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output, output_format
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.tools.terminal import printable
+
+if TYPE_CHECKING:
+    from onnxruntime_ep_amx.jobs.parquet_output import Batches
 
 
-def run_job(
-    scoring: Scoring,
-    source: Source,
-    output: Path | None,
-    *,
-    resume: bool,
-    threads: int | None,
-    ray: str | None,
-) -> None:
-    """Scores each row, into `output` or to standard output."""
-    input, columns = source.path, source.columns
-    format = output_format(output) if output else _screen_format(input, scoring.task)
-    if output and output.exists() and input.exists() and output.samefile(input):
-        raise AmxError(f"{output} is the input: choose another output")
-    if resume and not output:
+class Destination(NamedTuple):
+    path: Path | None  # None for standard output.
+    format: Format | None = None
+    resume: bool = False
+
+
+class Workers(NamedTuple):
+    threads: int | None = None
+    ray: str | None = None
+
+
+def run_job(scoring: Scoring, source: Source, destination: Destination, workers: Workers) -> None:
+    output = destination.path
+    if destination.resume and not output:
         raise AmxError("--resume needs the job's output file, in -o")
-    model = scoring.open(threads)
-    scoring.check(model, texts=len(columns))
-    with open_table(source) as table:
-        result_names = model.column_names(beside=table.names)
-        file = output and OutputFile(output, _identity(scoring, table, columns), resume)
-        done = file.rows if file else 0
-        work = windows(table.rows(columns, _kept(table, format), done), model.max_tokens)
+    shards = find_shards(source.path)
+    format = _format(destination, shards[0], scoring.task)
+    refuse_overlap(source.path, shards, output)
+    with ExitStack() as cleanup:
+        file = output and cleanup.enter_context(open_output(output, destination.resume))
+        model = scoring.open(workers.threads)
+        scoring.check(model, texts=len(source.columns))
+        if file and _reads_twice(file, format, shards[0]):
+            shards[0].copy_pipe(cleanup)
+        table = Table(source, shards, texts_only=format is Format.PARQUET)
+        if table.has_more_keys and format is not Format.JSONL:
+            raise AmxError(f"The input has over {MAX_COLUMNS:,} keys: write it as JSON Lines")
+        if table.first_conversation:  # A model with no chat template refuses them all.
+            scoring.encode(model, [table.first_conversation])
+        job = _Job(scoring, model, table, workers)
+        gc.freeze()  # Or each window of rows has the collector walk every module's objects again.
+        cleanup.callback(gc.unfreeze)
+        if file:
+            job.save(file, format)
+        else:
+            job.print(format)
+
+
+@dataclasses.dataclass
+class _Job:
+    scoring: Scoring
+    model: Model
+    table: Table
+    workers: Workers
+
+    def __post_init__(self) -> None:
+        self.results = self.scoring.columns(self.model, beside=self.table.columns.values())
+
+    def print(self, format: Format) -> None:
+        lines = Lines(format, self.table.columns, self.results)
+        print_lines(lines.header())
+        for scored in self._score(self.table.rows_and_pauses(), 0, bar=not sys.stdout.isatty()):
+            print_lines(lines.render(scored))
+
+    def save(self, file: OutputFile, format: Format) -> None:
+        renderer: Lines | Batches
+        if format is Format.PARQUET:
+            from onnxruntime_ep_amx.jobs import parquet_output
+
+            renderer = parquet_output.Batches(self.table, self.results)
+        else:
+            renderer = Lines(format, self.table.columns, self.results)
+        rows, identity = self.table.rows_and_pauses(), self._identity(format)
+        if file.version == 1:
+            from onnxruntime_ep_amx.jobs.migration import finished_windows
+
+            finished = finished_windows(file, identity, self.table, format, self.results)
+            parts = ((renderer.render(scored), scored.rows) for scored in finished)
+            file.migrate(identity, chain([(renderer.header(), [])], parts))
+            rows = islice(rows, file.rows, None)
+        else:
+            file.begin(identity, renderer.header(), filter(None, rows))
+        try:
+            for scored in self._score(rows, file.rows, bar=True):
+                file.append(renderer.render(scored), scored.rows)
+            file.finish(None if isinstance(renderer, Lines) else renderer.join)
+        except KeyboardInterrupt:
+            log.warning(f"Stopped after {file.rows:,} rows: --resume continues from there")
+            raise
+
+    def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
+        scoring, model, (threads, ray) = self.scoring, self.model, self.workers
+        work = windows(rows, scoring.window_tokens(), model.max_tokens)
         if ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 
             results = score_on_ray(scoring, ray, threads or 1, work)
         else:
-            notice(f"Back end: {model.back_end}")
+            log.info(f"Back end: {model.back_end}")
             results = score_here(scoring, model, work)
+        return reporting(results, done, self.table.length, model.max_tokens, bar=bar)
 
-        write = file.append if file else _print
-        try:
-            if not (file and file.has_header):
-                write(render_header(format, [*table.names, *result_names]), 0)
-            bar = bool(file) or not sys.stdout.isatty()
-            for scored in reporting(results, done, table.length, model.max_tokens, bar=bar):
-                write(render_rows(format, result_names, scored), len(scored.rows))
-            if file:
-                file.finish(table, result_names)
-        except KeyboardInterrupt:
-            if file:
-                notice(f"Stopped after {file.rows:,} rows: --resume continues from there")
-            raise
-        except (OSError, duckdb.IOException) as error:
-            if not file:
-                raise
-            raise AmxError(f"Cannot write {output}: {error}") from error
+    def _identity(self, format: Format) -> dict[str, Any]:
+        """What must not change between a job's start and its end, besides its finished rows."""
+        settings, table = dataclasses.asdict(self.scoring), self.table
+        del settings["folder"], settings["kv_cache_mb"]
+        names = [column.name for column in self.results]
+        names += table.columns.values() if format.is_delimited else []
+        return {
+            **settings.pop("extras"),
+            **settings,
+            "labels": self.scoring.labels and [*map(list, self.scoring.labels)],  # As in JSON.
+            "model": self.scoring.model_files(),
+            "column": [table.columns[key] for key in table.text_keys],
+            "header": hashlib.sha256(ascii(names).encode()).hexdigest(),
+        }
 
 
-def _screen_format(input: Path, task: str) -> Format:
-    format = format_of(input)
-    if format in (None, Format.PARQUET):
+def print_lines(lines: bytes) -> None:
+    text = lines.decode()
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _format(destination: Destination, input: Shard, task: str) -> Format:
+    if destination.path:
+        return output_format(destination.path)
+    if (format := destination.format or format_of(input.suffix)) in (None, Format.PARQUET):
         return Format.JSONL if task == "embed" else Format.TSV
+    assert format
     return format
 
 
-def _kept(table: Table, format: Format) -> list[str]:
-    if format in (Format.CSV, Format.TSV):
-        return [column.text for column in table.columns]
-    return [table.row_as_json] if format is Format.JSONL else []
-
-
-def _identity(scoring: Scoring, table: Table, columns: Sequence[str]) -> dict[str, Any]:
-    """What must not change between a job's start and its end."""
-    settings = dataclasses.asdict(scoring)
-    folder = settings.pop("folder")
-    files = [(folder / name).stat() for name in OWN_FILES if (folder / name).exists()]
-    return {
-        **settings,
-        "model": [[file.st_size, file.st_mtime_ns] for file in files],
-        "input": [table.names, table.digest()],
-        "column": [table.find(name).name for name in columns],
-    }
-
-
-def _print(text: str, _rows: int) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+def _reads_twice(file: OutputFile, format: Format, input: Shard) -> bool:
+    """Parquet is joined with the input at the end, and a header needs every object's keys."""
+    needs_keys = format.is_delimited and input.may_pipe_objects()
+    return needs_keys or format is Format.PARQUET or file.version == 1

@@ -1,41 +1,29 @@
-"""What a job computes for its rows, a window of them at a time."""
+"""What a job computes for its rows, a window of them at a time. Only this module runs a model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
+import numpy as np
 
-from onnxruntime_ep_amx.batching import TOKEN_BUDGET
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.model import Model
-from onnxruntime_ep_amx.prompts import Encoded
+from onnxruntime_ep_amx.jobs.formats import Quoting
+from onnxruntime_ep_amx.jobs.results import Column, Extras, Outputs, Scored, result_columns
+from onnxruntime_ep_amx.jobs.rows import Row, Text
+from onnxruntime_ep_amx.jobs.source import Source
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
+from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB, Keep
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.running.tagger import Tagger, model_class
+from onnxruntime_ep_amx.stored.folder import OWN_FILES
+from onnxruntime_ep_amx.text.encoding import Encoded, TextError
 
-# A window is what an interrupted job computes again, so it is about one batch.
-_CHARACTERS_PER_TOKEN = 4
-_WINDOW_ROWS = 256
-
-
-class Row(NamedTuple):
-    texts: Sequence[str]
-    cells: Sequence[str | None]  # What the output keeps of the input.
-
-
-class Source(NamedTuple):
-    path: Path
-    columns: list[str]  # One of texts, or two of pairs.
-    lines: bool  # Whether a file of no known format holds a text a line, rather than a table.
-    encoding: str
-
-
-class Scored(NamedTuple):
-    rows: list[Row]
-    results: list[tuple[Any, ...] | None]  # None where a row has no text.
-    tokens: int
-    truncated: int
+# A window is what an interrupted job computes again: one batch of a model this large. A smaller
+# model gets more, so that it spends no more of its time on saving them.
+_LARGE_MODEL_BYTES = 1 << 30
+_MOST_BATCHES_PER_WINDOW = 8
 
 
 @dataclass(frozen=True)
@@ -48,13 +36,27 @@ class Scoring:
     instruction: str | None = None
     dimensions: int | None = None
     query: str | None = None
+    special_tokens: bool = False
+    prompt_name: str | None = None
+    normalize: bool = True
+    raw: bool = False
+    extras: Extras = field(default_factory=Extras)
+    template: str | None = None
+    labels: tuple[tuple[str, str], ...] | None = None  # Each spelling, after its label's name.
+    kv_cache_mb: float | None = None  # This one changes no result.
 
     @property
     def column(self) -> str:
         return "document" if self.task == "rerank" else "text"
 
     def source(
-        self, path: Path, columns: Sequence[str], query_column: str | None, encoding: str
+        self,
+        path: Path,
+        columns: Sequence[str],
+        query_column: str | None,
+        encoding: str,
+        quoting: Quoting | None = None,
+        header_line: int | None = None,
     ) -> Source:
         """The input, with the usual names for the columns that the user did not name."""
         names = list(columns) or [self.column]
@@ -62,48 +64,80 @@ class Scoring:
             names.insert(0, query_column or "query")
         elif query_column:
             raise AmxError("--query-column is for a reranker that is given no QUERY")
-        return Source(path, names, lines=not columns and len(names) == 1, encoding=encoding)
+        lines = len(names) == 1 and not (columns or quoting or header_line)
+        return Source(path, names, lines, encoding, quoting, header_line)
 
     def open(self, threads: int | None) -> Model:
-        return Model(self.folder, self.task, threads, self.max_tokens)
+        spellings: dict[str, list[str]] = {}
+        for name, spelling in self.labels or ():
+            spellings.setdefault(name, []).append(spelling)
+        return model_class(self.task)(
+            self.folder,
+            self.task,
+            threads,
+            self.max_tokens,
+            self.special_tokens,
+            DEFAULT_MB if self.kv_cache_mb is None else self.kv_cache_mb,
+            template=self.template,
+            labels=spellings or None,
+        )
+
+    def model_files(self) -> list[list[int]]:
+        """The size and the time of each."""
+        files = [(self.folder / name).stat() for name in OWN_FILES if (self.folder / name).exists()]
+        return [[file.st_size, file.st_mtime_ns] for file in files]
+
+    def window_tokens(self) -> int:
+        batches = _LARGE_MODEL_BYTES // sum(size for size, _ in self.model_files())
+        return TOKEN_BUDGET * min(max(batches, 1), _MOST_BATCHES_PER_WINDOW)
 
     def check(self, model: Model, texts: int) -> None:
         """Raises now what every row would raise later, without running the model."""
-        self.encode(model, [Row(["a"] * texts, cells=())])
+        self.encode(model, [Row(["a"] * texts)])
         self.score(model, [], [])
+        extras = self.extras
+        shows_all = extras.ranks or extras.scores or extras.logits
+        is_independent = model.manifest.score_function != "softmax" and len(model.labels) > 1
+        if self.task == "classify" and is_independent and not shows_all:
+            log.warning(
+                "This model scores each of its labels on its own, and only the best is written: "
+                "add --threshold 0.5, --top-k N or --scores for the others"
+            )
 
-    def inputs(self, row: Row) -> Sequence[str]:
+    def columns(self, model: Model, beside: Iterable[str] = ()) -> list[Column]:
+        return result_columns(self.task, model.labels, self.extras, beside)
+
+    def inputs(self, row: Row) -> Sequence[Text]:
         return row.texts if self.query is None else [self.query, *row.texts]
 
     def has_text(self, row: Row) -> bool:
-        return bool("".join(row.texts[-1:] if self.task == "rerank" else row.texts).strip())
+        texts = row.texts[-1:] if self.task == "rerank" else row.texts
+        return any(text.strip() if isinstance(text, str) else text for text in texts)
 
     def encode(self, model: Model, rows: list[Row]) -> list[Encoded]:
         rows = list(filter(self.has_text, rows))
-        return [model.prompt.encode(self.inputs(row), self.instruction) for row in rows]
+        try:
+            return model.encode(map(self.inputs, rows), self.instruction, self.prompt_name)
+        except TextError as error:
+            if place := rows[error.index].place:
+                raise AmxError(f"Cannot score {place}: {error}") from error
+            raise
 
     def score(self, model: Model, rows: list[Row], encoded: list[Encoded]) -> Scored:
-        scores = model.scores(model.run(encoded), self.dimensions)
-        values = zip(*map(_plain, model.columns(scores)), strict=True)
+        entities = model.entities(encoded) if isinstance(model, Tagger) else ()
+        logits = model.run([] if isinstance(model, Tagger) else encoded, Keep.REPEATED)
+        scores = model.scores(logits, self.dimensions, raw=self.raw, normalize=self.normalize)
+        outputs = Outputs(
+            logits, scores, np.array([row.truncated for row in encoded], bool), entities
+        )
         return Scored(
             rows,
-            [next(values) if self.has_text(row) else None for row in rows],
+            list(map(self.has_text, rows)),
+            [column.compute(outputs) for column in self.columns(model)],
             tokens=sum(len(row.ids) for row in encoded),
-            truncated=sum(row.truncated for row in encoded),
+            truncated=int(outputs.truncated.sum()),
+            spelling_special=sum(row.spells_special for row in encoded),
         )
-
-
-def windows(rows: Iterable[Row], max_tokens: int) -> Iterator[list[Row]]:
-    window: list[Row] = []
-    tokens = 0
-    for row in rows:
-        window.append(row)
-        tokens += min(len(row.texts[-1]) // _CHARACTERS_PER_TOKEN, max_tokens)
-        if tokens >= TOKEN_BUDGET or len(window) == _WINDOW_ROWS:
-            yield window
-            window, tokens = [], 0
-    if window:
-        yield window
 
 
 def score_here(scoring: Scoring, model: Model, windows: Iterable[list[Row]]) -> Iterator[Scored]:
@@ -113,9 +147,5 @@ def score_here(scoring: Scoring, model: Model, windows: Iterable[list[Row]]) -> 
         for current, _next in pairwise(chain(started, [None])):
             assert current
             rows, encoded = current
-            yield scoring.score(model, rows, encoded.result())
-
-
-def _plain(column: NDArray[Any]) -> Any:
-    """Python values. A float keeps the few digits that identify it as a float32."""
-    return (column.astype(str).astype(float) if column.dtype.kind == "f" else column).tolist()
+            if rows:
+                yield scoring.score(model, rows, encoded.result())

@@ -1,101 +1,163 @@
 """An output file that grows a window at a time, and that an interrupted job can continue."""
 
+import fcntl
+import hashlib
 import json
 import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from onnxruntime_ep_amx.folder import read_json
 from onnxruntime_ep_amx.jobs.formats import Format, format_of
-from onnxruntime_ep_amx.jobs.table import Table, address, identifier, literal
-from onnxruntime_ep_amx.messages import AmxError, notice
+from onnxruntime_ep_amx.jobs.rows import Row
+from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.stored.folder import read_json
 
-_PARQUET_TYPES = {"label": "VARCHAR", "score": "FLOAT", "embedding": "FLOAT[]"}
-_PARQUET_GROUP_ROWS = 2048  # What the writer holds in memory.
+RECORD_VERSION = 2  # Version 1 has no number.
 
 
 def output_format(path: Path) -> Format:
-    if (format := format_of(path)) is None:
+    if (format := format_of(path.suffix)) is None:
         raise AmxError(f"The output {path} must end in .csv, .tsv, .jsonl or .parquet")
     return format
 
 
-class OutputFile:
-    """Beside the file stands a record of the job and of how much of the file is finished.
+@contextmanager
+def open_output(path: Path, resume: bool) -> Iterator["OutputFile"]:
+    """Refuses a second writer. The kernel holds the lock, so it ends with its process."""
+    lock = _beside(path.resolve(), "lock")
+    try:
+        with lock.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # A job that has just ended may have deleted the file that was opened.
+                is_ours = os.path.samestat(os.fstat(file.fileno()), lock.stat())
+            except (BlockingIOError, FileNotFoundError):
+                is_ours = False
+            if not is_ours:
+                raise AmxError(f"Another job is writing {path}")
+            try:
+                yield OutputFile(path, resume)
+            finally:
+                lock.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}") from error
 
-    Parquet cannot be appended to, so its results collect in a file of their own, and join the
-    input's columns at the end.
+
+class OutputFile:
+    """Beside the file stands a record of the job, and of how much of the file is finished.
+
+    The record has a digest of the finished rows alone, which a pipe can match as well as a file.
     """
 
-    def __init__(self, path: Path, job: dict[str, Any], resume: bool) -> None:
-        self._path, self._job = path, job
-        self._record = _beside(path, "resume")
-        self._lines = _beside(path, "scores") if format_of(path) is Format.PARQUET else path
+    def __init__(self, path: Path, resume: bool) -> None:
+        self._path, self._record = path, _beside(path, "resume")
+        self.growing = _beside(path, "scores") if output_format(path) is Format.PARQUET else path
+        self._migrated = _beside(self.growing, "migrated")
+        self._job: dict[str, Any] = {}
+        self._digest = hashlib.sha256()
         self.rows = self._size = 0
         record = read_json(self._record) if self._record.exists() else {}
-        if record.get("rows"):
-            self._continue(record, resume)
+        self.unfinished = record if record.get("rows") else {}
+        self.version = self.unfinished.get("version", 1 if self.unfinished else RECORD_VERSION)
+        if self.unfinished:
+            self._check_resumable(resume)
         elif resume:
-            notice(f"{path} has no unfinished job: starting from the first row")
+            log.warning(f"{path} has no unfinished job: starting from the first row")
 
-    @property
-    def has_header(self) -> bool:
-        return self._size > 0
-
-    def append(self, text: str, rows: int) -> None:
-        if not self._size:
+    def begin(self, job: dict[str, Any], header: bytes, rows: Iterator[Row]) -> None:
+        """Writes the header, or else takes from `rows` those that are finished."""
+        self._job = job
+        if not self.unfinished:
+            self._migrated.unlink(missing_ok=True)
             self._save_record()  # No half-written output ever looks finished.
-        with self._lines.open("ab") as file:
+            self.append(header, [])
+            return
+        self.require(job)
+        for row in islice(rows, self.unfinished["rows"]):
+            self._count([row])
+        self.require({"input": self._digest.hexdigest()})
+        self._size = self.unfinished["bytes"]
+        self.append(b"", [])
+
+    def migrate(self, job: dict[str, Any], parts: Iterable[tuple[bytes, Sequence[Row]]]) -> None:
+        """Replaces an earlier version's results with `parts`. It can be stopped at any point."""
+        self._job = job
+        with self._migrated.open("wb") as file:
+            for data, rows in parts:
+                self._size += file.write(data)
+                self._count(rows)
+            _sync(file)
+        self._save_record()
+        self._migrated.replace(self.growing)
+
+    def require(self, job: dict[str, Any]) -> None:
+        for key, value in job.items():
+            if self.unfinished.get(key) != value:
+                other = "other" if key == "labels" else "another"
+                raise self._refusal(f"{self._path} was begun with {other} {key}")
+
+    def append(self, data: bytes, rows: Sequence[Row]) -> None:
+        with self.growing.open("ab") as file:
             file.truncate(self._size)  # A killed job may have left half a window.
-            size = file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        self.rows, self._size = self.rows + rows, self._size + size
+            file.write(data)
+            _sync(file)
+        self._size += len(data)
+        self._count(rows)
         self._save_record()
 
-    def finish(self, table: Table, result_names: list[str]) -> None:
-        if self._lines != self._path:
-            self._write_parquet(table, result_names)
+    def finish(self, convert: Callable[[Path, Path], None] | None) -> None:
+        """`convert` makes the output from the file that has grown, if that is another."""
+        if convert:
+            staged = _beside(self._path, "partial")
+            try:
+                convert(self.growing, staged)
+                with staged.open("ab") as file:
+                    _sync(file)
+                staged.replace(self._path)
+            finally:
+                staged.unlink(missing_ok=True)
         self._record.unlink()
-        if self._lines != self._path:
-            self._lines.unlink()
+        if convert:
+            self.growing.unlink()
 
-    def _continue(self, record: dict[str, Any], resume: bool) -> None:
-        start_again = f"delete {self._record} to start again"
+    def _check_resumable(self, resume: bool) -> None:
         if not resume:
-            raise AmxError(f"{self._path} is unfinished: add --resume, or {start_again}")
-        changed = [key for key, value in self._job.items() if record.get(key) != value]
-        if changed:
-            raise AmxError(f"{self._path} was begun with another {changed[0]}: {start_again}")
-        self.rows, self._size = record["rows"], record["bytes"]
-        if self._size > (self._lines.stat().st_size if self._lines.exists() else 0):
-            raise AmxError(f"{self._lines} has lost finished rows: {start_again}")
+            raise AmxError(
+                f"{self._path} is unfinished: add --resume, or delete {self._record} to start again"
+            )
+        if self.version not in (1, RECORD_VERSION):
+            raise self._refusal(f"{self._path} was begun by a later release of onnxruntime-ep-amx")
+        if not all(isinstance(self.unfinished.get(key), int) for key in ("rows", "bytes")):
+            raise self._refusal(f"{self._record} is damaged")
+        if self.version == RECORD_VERSION:
+            with suppress(FileNotFoundError):  # A migration stopped before its last step.
+                self._migrated.replace(self.growing)
+        if self.unfinished["bytes"] > (self.growing.stat().st_size if self.growing.exists() else 0):
+            raise self._refusal(f"{self.growing} has lost finished rows")
+
+    def _refusal(self, cause: str) -> AmxError:
+        return AmxError(f"{cause}: delete {self._record} to start again")
+
+    def _count(self, rows: Sequence[Row]) -> None:
+        self.rows += len(rows)
+        spelled = "".join(row.json or ascii(row.cells) for row in rows)
+        self._digest.update(spelled.encode(errors="backslashreplace"))
 
     def _save_record(self) -> None:
+        progress = {"input": self._digest.hexdigest(), "rows": self.rows, "bytes": self._size}
         staged = _beside(self._record, "partial")
-        with staged.open("w") as file:
-            json.dump({**self._job, "rows": self.rows, "bytes": self._size}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        with staged.open("wb") as file:
+            file.write(json.dumps({"version": RECORD_VERSION, **self._job, **progress}).encode())
+            _sync(file)
         staged.replace(self._record)
 
-    def _write_parquet(self, table: Table, result_names: list[str]) -> None:
-        kept = ", ".join(
-            f"{column.typed} AS {identifier(column.name or f'column{index}')}"
-            for index, column in enumerate(table.columns)
-        )
-        types = {name: _PARQUET_TYPES[name.rpartition("_")[2]] for name in result_names}
-        staged = _beside(self._path, "partial")
-        with self._lines.open("rb") as results:
-            table.database.execute(f"""
-                COPY (
-                    FROM (SELECT {kept} FROM {table.source}) POSITIONAL JOIN read_json(
-                        {literal(address(results))}, format = 'newline_delimited', columns = {types}
-                    )
-                ) TO {literal(staged.absolute())}
-                (FORMAT parquet, ROW_GROUP_SIZE {_PARQUET_GROUP_ROWS}, USE_TMP_FILE false)
-            """)
-        staged.replace(self._path)
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _beside(path: Path, suffix: str) -> Path:

@@ -1,0 +1,159 @@
+// Products with BFMMLA and SMMLA, which do twice the work of BFDOT and SDOT. One operand holds two
+// words of each of two rows, the other the same words of two columns, and the result their 2 x 2
+// sums. Each sum takes its own row's words in order, so it owes nothing to the other row.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <array>
+
+#include "kernels/common/engine.h"
+
+namespace amx::AMX_BACKEND {
+
+// Rows are paired after they are encoded, so none can be written part by part.
+struct WholeRowBf16Encoding : Bf16Encoding {
+  static constexpr bool kElementwise = false;
+};
+
+struct Bfmmla {
+  using Encoding = WholeRowBf16Encoding;
+  using Sum = float;
+
+  static HWY_INLINE void multiply_add(Floats& sums, Ints rows, Ints columns) {
+    sums.raw = vbfmmlaq_f32(sums.raw, vreinterpretq_bf16_s32(rows.raw),
+                            vreinterpretq_bf16_s32(columns.raw));
+  }
+};
+
+struct Smmla {
+  using Encoding = Int8Encoding<0>;
+  using Sum = int32_t;
+
+  static HWY_INLINE void multiply_add(Ints& sums, Ints rows, Ints columns) {
+    sums.raw =
+        vmmlaq_s32(sums.raw, vreinterpretq_s8_s32(rows.raw), vreinterpretq_s8_s32(columns.raw));
+  }
+};
+
+// 12 rows meet 8 columns at a time: 6 x 4 sums, for 10 loads. A step of the strip is
+// [depth][pair of rows], and a staged panel is [8 columns][step][depth][pair of columns], where
+// depth counts pairs of words.
+template <class Instruction>
+struct MatrixEngine : EngineOf<typename Instruction::Encoding, typename Instruction::Sum, 12> {
+  using Sum = Instruction::Sum;
+  static constexpr size_t kRowPairs = MatrixEngine::kMr / 2;
+  static constexpr size_t kColumnPairs = 4;
+  static constexpr size_t kColumns = 2 * kColumnPairs;
+  static constexpr size_t kStepDepth = kTileRows / 2;
+  static constexpr size_t kPrefetchesPerStep = kPanelColumns / kColumns;
+
+  static AMX_KERNEL void arrange(const std::byte* strip, size_t rows, size_t steps,
+                                 std::byte* out) {
+    constexpr size_t kBytes = MatrixEngine::kStripStepBytes;
+    for (size_t step = 0; step < steps; ++step, strip += kBytes, out += kBytes) {
+      for (size_t row = 0; row < rows; row += 2) {
+        for (size_t depth = 0; depth < kStepDepth; depth += 2) {
+          const std::byte* from = strip + row * kTileRowBytes + depth / 2 * kVectorBytes;
+          const auto [first, second] = exchange_halves(
+              load_as(kI32, from),
+              row + 1 < rows ? load_as(kI32, from + kTileRowBytes) : hn::Zero(kI32));
+          store_bytes(first, out + (depth * kRowPairs + row / 2) * kVectorBytes);
+          store_bytes(second, out + ((depth + 1) * kRowPairs + row / 2) * kVectorBytes);
+        }
+      }
+    }
+  }
+
+  static void micro_kernel(const Block<Sum>& block, WeightPrefetcher& prefetcher) {
+    with_constant<kRowPairs>(ceil_div(block.rows, 2), [&](auto pairs) {
+      for (size_t column = 0; column < kPanelColumns; column += kColumns) {
+        block.first_use ? multiply_columns<pairs, true>(block, column, prefetcher)
+                        : multiply_columns<pairs, false>(block, column, prefetcher);
+      }
+    });
+  }
+
+ private:
+  static constexpr hn::Repartition<Sum, decltype(kI32)> kSums{};
+  using Sums = hn::Vec<decltype(kSums)>;
+
+  // The lower halves of both, and their upper halves: two rows become two pairs, and back.
+  template <class Vector>
+  static HWY_INLINE std::array<Vector, 2> exchange_halves(Vector a, Vector b) {
+    constexpr hn::DFromV<Vector> kTag;
+    constexpr hn::Repartition<int64_t, decltype(kI32)> kHalves;
+    const auto x = hn::BitCast(kHalves, a);
+    const auto y = hn::BitCast(kHalves, b);
+    return {hn::BitCast(kTag, hn::InterleaveLower(kHalves, x, y)),
+            hn::BitCast(kTag, hn::InterleaveUpper(kHalves, x, y))};
+  }
+
+  // The first strip pairs the weights' words as it meets them, and keeps them for the others.
+  template <bool kFirstUse>
+  static void load_columns(const std::byte* tile_row, std::byte* staged, Ints* columns) {
+    if constexpr (kFirstUse) {
+      unrolled<kColumnPairs / 2>([&](auto i) {
+        const Ints even = load_as(kI32, tile_row + i * kVectorBytes);
+        const Ints odd = load_as(kI32, tile_row + i * kVectorBytes + kTileRowBytes);
+        columns[2 * i] = hn::InterleaveLower(kI32, even, odd);
+        columns[2 * i + 1] = hn::InterleaveUpper(kI32, even, odd);
+      });
+      unrolled<kColumnPairs>([&](auto i) { store_bytes(columns[i], staged + i * kVectorBytes); });
+    } else {
+      unrolled<kColumnPairs>(
+          [&](auto i) { columns[i] = load_as(kI32, staged + i * kVectorBytes); });
+    }
+  }
+
+  template <size_t kPairs, bool kFirstUse>
+  static AMX_KERNEL void multiply_columns(const Block<Sum>& shared_block, size_t column,
+                                          WeightPrefetcher& shared_prefetcher) {
+    const Block<Sum> block = shared_block;  // These two stay in registers.
+    WeightPrefetcher prefetcher = shared_prefetcher;
+    // Sums 2i and 2i + 1 hold the same four columns of two rows.
+    const auto place = [&](size_t i, size_t row) {
+      return block.sums + (i / 2 * 2 + row) * block.stride + column + i % 2 * kLanes;
+    };
+    static_assert(kColumns == 2 * kLanes);
+
+    Sums sums[kPairs * kColumnPairs];
+    unrolled<2 * kPairs>([&](auto i) {
+      const auto so_far = [&](size_t row) {
+        return block.accumulate ? hn::LoadU(kSums, place(i, row)) : hn::Zero(kSums);
+      };
+      const auto [left, right] = exchange_halves(so_far(0), so_far(1));
+      sums[2 * i] = left;
+      sums[2 * i + 1] = right;
+    });
+
+    const std::byte* strip = block.strip;
+    std::byte* staged = block.staged + column * block.steps * kTileRowBytes;
+    for (size_t step = 0; step < block.steps; ++step) {
+      const std::byte* tile = block.stored + step * kStepBytes + offset_in_step(column);
+#pragma GCC unroll 1
+      for (size_t depth = 0; depth < kStepDepth; ++depth) {
+        Ints columns[kColumnPairs];
+        load_columns<kFirstUse>(tile + 2 * depth * kTileRowBytes, staged, columns);
+        unrolled<kPairs>([&](auto pair) {
+          const Ints rows = load_as(kI32, strip + pair * kVectorBytes);
+          unrolled<kColumnPairs>([&](auto i) {
+            Instruction::multiply_add(sums[pair * kColumnPairs + i], rows, columns[i]);
+          });
+        });
+        strip += kRowPairs * kVectorBytes;
+        staged += kColumnPairs * kVectorBytes;
+      }
+      prefetcher();
+    }
+
+    unrolled<2 * kPairs>([&](auto i) {
+      const auto [upper, lower] = exchange_halves(sums[2 * i], sums[2 * i + 1]);
+      hn::StoreU(upper, kSums, place(i, 0));
+      hn::StoreU(lower, kSums, place(i, 1));
+    });
+    shared_prefetcher = prefetcher;
+  }
+};
+
+}  // namespace amx::AMX_BACKEND

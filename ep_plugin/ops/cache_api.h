@@ -1,0 +1,19 @@
+// How a session gets a key-value cache. Its owner creates one through the C functions in
+// cache_api.cc, and names it in the session's configuration. The owner also brackets each run, on
+// the thread that runs it, because ONNX Runtime tells an operator nothing of a run's end.
+#pragma once
+
+#include <memory>
+
+#include "kernels/kv_cache.h"
+#include "ops/ort.h"
+
+namespace amx {
+
+// Null if the node's session has none.
+std::shared_ptr<KvCache> cache_of_node(const OrtKernelInfo* node);
+
+// The run that this thread has begun on `cache`, or else null.
+KvCache::Run* current_run(const KvCache* cache);
+
+}  // namespace amx

@@ -1,0 +1,166 @@
+"""What sentence-transformers declares of a model, as its versions 2 to 6 save it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from onnxruntime_ep_amx.export.describing.chain import (
+    MODULES_FILE,
+    Module,
+    list_modules,
+    torch_class,
+    unsupported,
+)
+from onnxruntime_ep_amx.export.describing.saved import Notes, Saved, Settings
+from onnxruntime_ep_amx.export.sources import Source
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.manifest import ScoreFunction
+
+# Before version 6, a CrossEncoder left only one of these in the model's own config.
+_CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
+# What each transformer_task passes on to the next module.
+_OUTPUTS = {
+    "feature-extraction": "last_hidden_state",
+    "sequence-classification": "logits",
+    "text-generation": "logits",
+}
+# Arguments that change nothing for a text that runs alone in float32.
+_IDLE_FOR_MODELS = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
+_IDLE_FOR_TEXTS = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The settings are checked when they are used: a classifier may lie on any embedder's files."""
+
+    embeds: bool  # A SentenceTransformer, or else a CrossEncoder.
+    modules: list[Module]  # After the transformer.
+    model: Settings
+    transformer: Settings
+    listed: bool = True  # False where modules.json is missing, and the modules were guessed.
+
+    def check(self) -> None:
+        transformer = self.transformer
+        self.model.get("model_type", Literal["SentenceTransformer", "CrossEncoder"])
+        transformer.allow_only(
+            *("transformer_task", "modality_config", "module_output_name", "processing_kwargs"),
+            *("max_seq_length", "do_lower_case", "unpad_inputs", "backend"),
+            *("model_args", "model_kwargs", "config_args", "config_kwargs"),
+            *("tokenizer_args", "processor_kwargs"),
+        )
+        transformer.part("model_args", "model_kwargs").allow_only(*_IDLE_FOR_MODELS)
+        transformer.part("config_args", "config_kwargs").allow_only(*_IDLE_FOR_MODELS)
+        task = transformer.get("transformer_task", str, "feature-extraction")
+        if task not in _OUTPUTS:
+            raise transformer.refusal("transformer_task")
+        for modality in ("text", "message"):
+            call = transformer.part("modality_config").part(modality)
+            for key, plain in (("method", "forward"), ("method_output_name", _OUTPUTS[task])):
+                if call.values.get(key, plain) != plain:
+                    raise call.refusal(key)
+
+    @property
+    def tokenizer_arguments(self) -> dict[str, Any]:
+        arguments = dict(self.transformer.part("tokenizer_args", "processor_kwargs").values)
+        if length := self.transformer.get("max_seq_length", int):
+            arguments.setdefault("model_max_length", length)
+        if length := self._call_arguments().get("max_length", int):
+            arguments["model_max_length"] = length
+        return arguments
+
+    @property
+    def lowercases(self) -> bool:
+        return bool(self.transformer.get("do_lower_case", bool))
+
+    def layout(self) -> dict[str, Any]:
+        """The fields of a description that say how a text becomes a prompt."""
+        # An embedder always has these two prompts, if only as empty ones.
+        prompts = dict.fromkeys(("query", "document") if self.embeds else (), "")
+        stored = self.model.get("prompts", dict[str, str | None], {})
+        prompts |= {name: text or "" for name, text in stored.items()}
+        if (default := self.model.get("default_prompt_name", str)) not in (None, *prompts):
+            raise self.model.refusal("default_prompt_name")
+        message = self.transformer.part("modality_config").part("message")
+        if message.values and message.get("format", Literal["flat", "structured"]) is None:
+            raise AmxError(f"The message modality in {message.where} names no format")
+        return {
+            "prompts": prompts,
+            "default_prompt_name": default,
+            "message_format": message.get("format", str),
+            "keep_chat_suffix": self._chat_arguments().get("restore_suffix", bool, True),
+            "dimensions": self.model.get("truncate_dim", int) if self.embeds else None,
+        }
+
+    @property
+    def chat_variables(self) -> dict[str, Any]:
+        arguments = self._chat_arguments()
+        for key in ("continue_final_message", "chat_template"):
+            if arguments.values.get(key):
+                raise arguments.refusal(key)
+        not_variables = ("restore_suffix", "max_length", "truncation", *_IDLE_FOR_TEXTS)
+        return {key: value for key, value in arguments.values.items() if key not in not_variables}
+
+    def activation(self, config: Settings) -> ScoreFunction | None:
+        paths = (
+            self.model.get("activation_fn", str),
+            config.part("sentence_transformers").get("activation_fn", str),
+            config.get("sbert_ce_default_activation_function", str),
+        )
+        if (path := next(filter(None, paths), None)) is None:
+            return None
+        if (name := torch_class(path)) not in ("Identity", "Sigmoid", "Tanh"):
+            raise AmxError(
+                f"The activation_fn {path} is not supported: Identity, Sigmoid and Tanh are"
+            )
+        return cast(ScoreFunction, name.lower())
+
+    def _chat_arguments(self) -> Settings:
+        return self.transformer.part("processing_kwargs").part("chat_template")
+
+    def _call_arguments(self) -> Settings:
+        """What each call of the tokenizer is given."""
+        groups = self.transformer.part("processing_kwargs")
+        values = {**groups.part("text").values, **groups.part("common").values}
+        if self.transformer.part("modality_config").part("message").values:
+            chat = self._chat_arguments().values
+            values |= {key: chat[key] for key in ("max_length", "truncation") if key in chat}
+        arguments = Settings(groups.where, values)
+        arguments.allow_only("max_length", "truncation", "logits_to_keep", *_IDLE_FOR_TEXTS)
+        arguments.get("truncation", Literal[True, "longest_first"])
+        return arguments
+
+
+def read_declared(saved: Saved) -> Declared | None:
+    nothing = Settings(saved.name, {})
+    if source := saved.holder(MODULES_FILE):
+        first, *modules = list_modules(source) or [Module("None", source, "")]
+        model = Settings.read(source.folder / "config_sentence_transformers.json")
+        files = sorted(
+            source.folder.glob("sentence_*_config.json"),
+            key=lambda file: file.name != "sentence_bert_config.json",
+        )
+        transformer = Settings.read(files[0]) if files else nothing
+        if first.kind != "Transformer" or first.path not in ("", "."):
+            raise unsupported(first)
+        return Declared(
+            model.values.get("model_type") != "CrossEncoder", modules, model, transformer
+        )
+    if any(saved.config.get(key) for key in _CROSS_ENCODER_KEYS) and saved.logits is not None:
+        return Declared(False, [], nothing, nothing)
+    for kind in ("LogitScore", "Pooling"):
+        if source := saved.holder(f"1_{kind}/config.json"):
+            return Declared(kind == "Pooling", _unlisted(source), nothing, nothing, listed=False)
+    return None
+
+
+def note_unlisted(declared: Declared, notes: Notes) -> None:
+    first, *others = declared.modules
+    if weighted := [module.path for module in others if module.kind != "Normalize"]:
+        raise AmxError(
+            f"{first.source.name} holds {weighted[0]}, but no {MODULES_FILE} to place it"
+        )
+    notes.guesses.append(f"{first.path} applies, though there is no {MODULES_FILE} to name it.")
+
+
+def _unlisted(source: Source) -> list[Module]:
+    names = sorted(folder.name for folder in source.folder.glob("[1-9]_*/"))
+    return [Module(name.split("_")[1], source, name) for name in names]

@@ -1,0 +1,29 @@
+"""RoBERTa, XLM-R and CamemBERT: BERT, with positions that start after the pad id."""
+
+from dataclasses import replace
+
+from onnxruntime_ep_amx.export.architecture import (
+    Architecture,
+    Classifier,
+    Dense,
+    Family,
+)
+from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.families import bert
+
+
+def describe(config: Config) -> Architecture:
+    base, pad_id = bert.describe(config), config.size("pad_token_id", 1, least=0)
+    return replace(
+        base,
+        position_pad_id=pad_id,
+        max_length=base.max_length - pad_id - 1,
+        sequence_head=Classifier("classifier.out_proj", "first", Dense("classifier.dense", "tanh")),
+    )
+
+
+FAMILY = Family(
+    {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"},
+    "roberta",
+    describe,
+)

@@ -1,0 +1,27 @@
+"""The steps that `export` and `optimize` share in filling a folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxruntime_ep_amx.stored.checksums import compute_checksums
+from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, write_config
+from onnxruntime_ep_amx.stored.manifest import Description, Manifest, lowest_format
+from onnxruntime_ep_amx.text.encoding import Encoder
+
+
+def cached_prefix(folder: Path, description: Description) -> list[int]:
+    """The ids that every input will start with. Refuses a prompt that cannot be used."""
+    if not (folder / TOKENIZER_FILE).exists():
+        return []
+    start = Encoder(folder / TOKENIZER_FILE, description).fixed_start()
+    return start if description.causal else []
+
+
+def write_manifest(
+    folder: Path, config: Mapping[str, Any], description: Description, **origin: Any
+) -> None:
+    """The last step, as it takes the checksums."""
+    fields = vars(description) | origin
+    fields |= {"format_version": lowest_format(description), "checksums": compute_checksums(folder)}
+    write_config(folder, config, Manifest(**fields))

@@ -1,0 +1,1 @@
+"""Before the stages: one spelling, one opset and a known shape for every value."""

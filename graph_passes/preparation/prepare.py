@@ -1,0 +1,44 @@
+"""The steps before recognition, in order."""
+
+import onnx_ir as ir
+
+from ..constants import dims
+from ..inputs import Text, find_inputs
+from ..probing import Probe
+from ..rewriting import NotFusable, nodes_of, operand
+from .contrib import finish_transposes, lower_contrib
+from .idle_nodes import remove_idle_nodes
+from .length_limit import longest_row
+from .marks import lift_marks
+from .opset import raise_opset
+from .shapes import trace_shapes
+from .standardize import merge_duplicates, standardize
+
+
+def prepare(model: ir.Model, max_length: int) -> Probe:
+    graph = model.graph
+    standardize(model)
+    raise_opset(model)
+    lower_contrib(model)
+    marks = lift_marks(model)
+    inputs = find_inputs(graph)
+    conditions = trace_shapes(model, inputs)
+    finish_transposes(graph)
+
+    batch, length, *_ = dims(inputs.main)
+    length = length if isinstance(inputs, Text) else _patches(graph)
+    probe = Probe(graph, inputs, batch, length, max_length, marks)
+    probe.max_length = longest_row(probe)
+    for condition in conditions:
+        if probe.constant(condition) is None:
+            raise NotFusable("it takes different branches for different inputs", condition)
+    remove_idle_nodes(model, probe)
+    merge_duplicates(model)
+    return probe
+
+
+def _patches(graph: ir.Graph) -> int:
+    """The number of tokens that an image becomes."""
+    for node in nodes_of(graph, "Attention", "Softmax"):
+        return dims(operand(node))[-2 if node.op_type == "Attention" else -1]
+    raise NotFusable("there is nothing to fuse, as it has no attention")

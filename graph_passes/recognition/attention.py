@@ -1,0 +1,235 @@
+"""Softmax attention, with the GEMMs before it, becomes QkvProjection and Attention.
+
+One that differs in any detail stays in standard nodes, and the reason is reported.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..constants import Array, add_constant, dims
+from ..joining import joined
+from ..operators import add_operator, required
+from ..probing import Probe
+from ..rewriting import (
+    PADDED,
+    NotFusable,
+    made_by,
+    nodes_of,
+    operand,
+    remove_unused,
+    replace,
+    sole_user,
+)
+from .heads import Heads, merged_heads, trace_heads
+from .mask import Mask, find_mask
+from .movement import RESHAPES
+from .relative_positions import Term, bias_term, bucket_tables, find_index, lookup_term
+from .rotary_table import find_frequencies
+from .scores import Grid, Scores
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    causal: bool
+    unfused: Counter[str]  # For each reason, the number of layers.
+
+
+@dataclasses.dataclass
+class Parts:
+    """One attention, however it was spelled."""
+
+    q: Heads
+    k: Heads
+    v: Heads
+    scale: float
+    scores: Scores
+    mask: Mask
+    result: ir.Value
+
+
+def recognise_attention(model: ir.Model, probe: Probe) -> Findings:
+    recogniser, unfused = _Recogniser(probe), Counter[str]()
+    for node in nodes_of(model.graph, "Attention", "Softmax"):
+        x = operand(node)
+        is_output = probe.is_per_row(x) or (probe.is_per_token(x) and dims(x)[-1] != probe.length)
+        if node.op_type == "Attention" or (probe.is_hidden_state(x) and not is_output):
+            try:
+                recogniser.recognise(node)
+            except NotFusable as error:
+                unfused[error.reason] += 1
+    remove_unused(model)
+    return Findings(bool(recogniser.causal), unfused)
+
+
+class _Recogniser:
+    def __init__(self, probe: Probe) -> None:
+        self.probe, self.graph = probe, probe.graph
+        self.causal: bool | None = None
+        # Layers share their masks and tables.
+        self.mask = functools.cache(functools.partial(find_mask, probe))
+        self.index = functools.cache(functools.partial(find_index, probe))
+        self.frequencies = functools.cache(functools.partial(find_frequencies, probe))
+        self.rotary_tables: dict[bytes, ir.Value] = {}
+
+    def recognise(self, node: ir.Node) -> None:
+        parts = self.standard(node) if node.op_type == "Attention" else self.spelled_out(node)
+        q, k, v, mask = parts.q, parts.k, parts.v, parts.mask
+        x, where = required(q.linear, "x"), node.outputs[0]
+        if any(required(each.linear, "x") is not x for each in (k, v)):
+            raise NotFusable("Q, K and V do not come from one value", where)
+        if v.norm or v.rotation or v.factor != 1:
+            raise NotFusable("its values are normalised, rotated or scaled", where)
+        if self.causal not in (None, mask.causal):
+            raise NotFusable("some of its layers are causal and some are not", where)
+        epsilons = {each.norm.attributes.get_float("epsilon") for each in (q, k) if each.norm}
+        if len(epsilons) > 1:
+            raise NotFusable("the norms of Q and K differ in epsilon", where)
+        frequencies, stretch = self.rotation(q, k)
+        scale = parts.scale * q.factor * k.factor * stretch**2
+        if not scale > 0:
+            raise NotFusable("its attention's scale is not positive", where)
+        tables = self.relative_positions(parts, stretch / scale)
+        # With buckets, the kernels want a key head for each query head.
+        keys, values = _key_value_heads(q, k, v, grouped=not tables)
+
+        # Nothing can fail from here on.
+        self.causal = mask.causal
+        heads, head_dim = q.channels.shape
+        sizes: dict[str, Any] = {"heads": heads, "kv_heads": len(keys), "head_dim": head_dim}
+        chosen = [(q.linear, q.channels), (k.linear, keys), (v.linear, values)]
+        last = parts.result.producer()
+        assert last is not None
+        projection = add_operator(
+            last,
+            "QkvProjection",
+            PADDED,
+            outputs=2,
+            x=x,
+            weights=joined("weights", chosen),
+            bias=joined("bias", chosen),
+            rotary=None if frequencies is None else self.rotary_table(frequencies),
+            q_gain=q.norm and required(q.norm, "gain"),
+            k_gain=k.norm and required(k.norm, "gain"),
+            epsilon=next(iter(epsilons), None),
+            **sizes,
+        )
+        for value, width in zip(projection.outputs, (q.channels.size, 2 * keys.size), strict=True):
+            value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([*dims(x)[:-1], width])
+        sizes |= {name: add_constant(self.graph, name, table) for name, table in tables.items()}
+        queries, kv = projection.outputs
+        attention = add_operator(
+            last, "Attention", PADDED, q=queries, kv=kv, scale=scale, window=mask.window, **sizes
+        )
+        replace(parts.result, attention.outputs[0])
+
+    def standard(self, node: ir.Node) -> Parts:
+        probe, result = self.probe, node.outputs[0]
+        if len(dims(result)) != 4 or any(node.inputs[4:]):
+            raise NotFusable("its attention is not on [batch, heads, length, channels]", result)
+        if node.attributes.get_float("softcap", 0.0):
+            raise NotFusable("its attention caps its scores", result)
+        scores = Scores(probe)
+        if (mask := (*node.inputs, None)[3]) and mask.dtype != ir.DataType.BOOL:
+            scores.add(mask)
+        elif mask and not probe.is_hidden_state(mask):
+            scores.conditions.append((True, Grid(mask, flat=False)))
+        elif mask:
+            raise NotFusable("its attention mask depends on the hidden states", mask)
+        if scores.products:
+            raise NotFusable("its attention scores are not one product of Q and K", result)
+        q, k, v = (trace_heads(probe, operand(node, index)) for index in range(3))
+        scale = node.attributes.get_float("scale", dims(operand(node))[-1] ** -0.5)
+        is_causal = bool(node.attributes.get_int("is_causal", 0))
+        found = self.mask(tuple(scores.added), tuple(scores.conditions), is_causal)
+        return Parts(q, k, v, scale, scores, found, merged_heads(probe, _untidied(result)))
+
+    def spelled_out(self, softmax: ir.Node) -> Parts:
+        probe, weights = self.probe, softmax.outputs[0]
+        scores = Scores(probe)
+        scores.add(operand(softmax))
+        over_keys = softmax.attributes.get_int("axis", -1) in (-1, len(dims(weights)) - 1)
+        if len(scores.products) != 1 or not over_keys or dims(weights)[-1] != probe.length:
+            raise NotFusable("its attention scores are not one product of Q and K", weights)
+        ((scale, product),) = scores.products
+        mask = self.mask(tuple(scores.added), tuple(scores.conditions), False)
+
+        while user := sole_user(weights := _untidied(weights)):
+            reshapes = user.op_type in RESHAPES and dims(user.outputs[0])[-1] == probe.length
+            if not reshapes and not self.zeroes_hidden_keys(user, scores, mask):
+                break
+            weights = user.outputs[0]
+        if not user or user.op_type != "MatMul" or operand(user) is not weights:
+            raise NotFusable("its attention weights do not go straight to V", weights)
+        q = trace_heads(probe, operand(product, 0))
+        k = trace_heads(probe, operand(product, 1), transposed=True)
+        v = trace_heads(probe, operand(user, 1))
+        return Parts(q, k, v, scale, scores, mask, merged_heads(probe, _untidied(user.outputs[0])))
+
+    def zeroes_hidden_keys(self, where: ir.Node, scores: Scores, mask: Mask) -> bool:
+        """Whether a node after the softmax applies the mask again, as older DeBERTa graphs do."""
+        condition = operand(where)
+        if where.op_type != "Where" or self.probe.is_hidden_state(condition):
+            return False
+        if self.probe.constant(operand(where, 1)) != 0:
+            return False
+        grid = Grid(condition, flat=len(dims(where.outputs[0])) == 3)
+        again = self.mask(tuple(scores.added), (*scores.conditions, (False, grid)), False)
+        return (again.causal, again.window) == (mask.causal, mask.window)
+
+    def rotation(self, q: Heads, k: Heads) -> tuple[Array | None, float]:
+        if q.rotation != k.rotation:
+            raise NotFusable("its queries and keys do not share a rotary embedding")
+        return self.frequencies(q.rotation) if q.rotation else (None, 1.0)
+
+    def relative_positions(self, parts: Parts, factor: float) -> dict[str, Array]:
+        heads = len(parts.q.channels)
+        terms: dict[str, Term] = {}
+        for lookup in parts.scores.lookups:
+            name, own = (
+                ("bucket_keys", parts.q) if lookup.of_queries else ("bucket_queries", parts.k)
+            )
+            tokens = trace_heads(self.probe, lookup.tokens, transposed=not lookup.tokens_first)
+            if name in terms or not tokens.is_like(own):
+                raise NotFusable("its relative positions meet other queries or keys", lookup.tokens)
+            rows, total = self.index(lookup.rows), factor * lookup.factor * tokens.factor
+            terms[name] = lookup_term(self.probe, lookup, rows, heads, total)
+        if parts.mask.bias is not None:
+            terms["bucket_bias"] = bias_term(parts.mask.bias, heads)
+        return bucket_tables(terms) if terms else {}
+
+    def rotary_table(self, frequencies: Array) -> ir.Value:
+        key = frequencies.tobytes()
+        if key not in self.rotary_tables:
+            value = add_constant(self.graph, "frequencies", frequencies)
+            table = add_operator(self.graph[0], "RotaryTable", PADDED, frequencies=value)
+            self.rotary_tables[key] = table.outputs[0]
+        return self.rotary_tables[key]
+
+
+def _untidied(value: ir.Value) -> ir.Value:
+    """Step past Where(IsNaN(x), 0, x): how exporters tidy up after padding, which sees no key."""
+    users = value.consumers()
+    for user in users if len(users) == 2 else ():
+        test = made_by(operand(user), "IsNaN") if user.op_type == "Where" else None
+        if test and operand(test) is value and operand(user, 2) is value:
+            return user.outputs[0]
+    return value
+
+
+def _key_value_heads(q: Heads, k: Heads, v: Heads, grouped: bool) -> tuple[Array, Array]:
+    """The channels of K and V. If `grouped`, a head that several queries read is kept once."""
+    heads, head_dim = q.channels.shape
+    if any(heads % len(each.channels) or each.channels.shape[1] != head_dim for each in (k, v)):
+        raise NotFusable("the heads of Q, K and V differ in size")
+    both = np.stack([each.channels.repeat(heads // len(each.channels), axis=0) for each in (k, v)])
+    group = max(
+        size
+        for size in range(1, heads + 1 if grouped else 2)
+        if np.array_equal(both, both[:, ::size].repeat(size, axis=1))
+    )
+    return both[0, ::group], both[1, ::group]

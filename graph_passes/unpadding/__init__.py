@@ -1,0 +1,1 @@
+"""The second stage: all that works token by token runs on the attended tokens alone."""

@@ -1,0 +1,136 @@
+"""Continuous batching for generation: replies join and leave between any two runs of the model.
+
+The model is given whole rows, and its cache finds what it has computed before. So the engine holds
+no keys or values, and a reply does not depend on its neighbours.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from onnxruntime_ep_amx._native import PAGE_TOKENS
+from onnxruntime_ep_amx.generation.options import Options
+from onnxruntime_ep_amx.generation.reply import Delta, Reply
+from onnxruntime_ep_amx.messages import RunError
+from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.kv_cache import Keep
+from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.sessions import warn_once
+
+
+class _Work(NamedTuple):
+    reply: Reply
+    row: MarkedRow
+    guess: Sequence[int] = ()
+
+
+class Engine:
+    """One thread at a time may use it. Many engines may share a model."""
+
+    def __init__(
+        self, model: LanguageModel, *, prefill_tokens: int = 256, guess_tokens: int = 7
+    ) -> None:
+        """
+        Args:
+            prefill_tokens: The most tokens of prompts in one step, which the others must wait for.
+            guess_tokens: The most guessed tokens in one step. Each further reply takes one away,
+                since rows are nearly free only while reading the weights is what takes the time.
+        """
+        self._model, self._guess_tokens = model, guess_tokens
+        # Without a cache, each piece would compute those before it again.
+        self._prefill_tokens = prefill_tokens if model.cache.capacity else model.max_tokens
+        self._replies: dict[Reply, set[int]] = {}  # Oldest first, each with its prompt's pages.
+        if not model.manifest.fused:
+            warn_once(
+                "A model that is not fused has no key-value cache, so each step computes the "
+                "whole text again, which is slow"
+            )
+
+    def __len__(self) -> int:
+        return len(self._replies)
+
+    def add(self, prompt: Sequence[int], options: Options) -> Reply:
+        reply = Reply(self._model, prompt, options)
+        self._replies[reply] = _whole_pages(prompt)
+        return reply
+
+    def cancel(self, reply: Reply) -> None:
+        self._replies.pop(reply, None)
+
+    def step(self, on_failure: Callable[[Reply, RunError], None] | None = None) -> list[Delta]:
+        """Runs the model once. A reply that has finished has left, and after an error all have.
+
+        With `on_failure`, a reply whose own logits are at fault goes there, and only it leaves.
+        """
+        running = self._fitting()
+        for reply in running:
+            if reply.unread > 1 or len(reply.ids) % PAGE_TOKENS == 0:  # Once a page is enough.
+                self._skip_cached(reply)
+        works = [*self._decoding(running), *self._prefilling(running)]
+        replies, self._replies = self._replies, {}
+        logits = self._model.marked_logits([work.row for work in works], Keep.ALL)
+        deltas = []
+        for work, its_logits in zip(works, logits, strict=True):
+            try:
+                if work.row.marks:
+                    deltas.append(work.reply.advance(its_logits, work.guess))
+            except RunError as error:
+                if not on_failure:
+                    raise
+                del replies[work.reply]
+                on_failure(work.reply, error)
+        self._replies = {each: pages for each, pages in replies.items() if not each.finish_reason}
+        return deltas
+
+    def _fitting(self) -> list[Reply]:
+        """The oldest replies that the cache can hold together. More would evict each other."""
+        cache, replies = self._model.cache, list(self._replies)
+        room, held = cache.capacity, set[int]()
+        for index, (reply, pages) in enumerate(self._replies.items()):
+            room -= cache.room_for(len(reply.ids) + self._guess_tokens)
+            room += PAGE_TOKENS * len(pages & held)
+            held |= pages
+            if room < 0 < index and cache.capacity:
+                self._warn_of_cache("some wait until others have ended")
+                for waiting in replies[index:]:
+                    waiting.computed = 0  # Its pages may be gone when its turn comes.
+                return replies[:index]
+        return replies
+
+    def _skip_cached(self, reply: Reply) -> None:
+        """An earlier turn or a neighbour may have computed a part, or another engine evicted it."""
+        cache = self._model.cache
+        cached = cache.cached(reply.ids)
+        if cached + PAGE_TOKENS < reply.computed and cache.stats().evicted_tokens:
+            self._warn_of_cache("their tokens are computed again, which is slow")
+        reply.computed = max(reply.computed, cached)
+
+    def _decoding(self, running: list[Reply]) -> Iterator[_Work]:
+        decoding = [reply for reply in running if reply.unread == 1]
+        room = max(0, self._guess_tokens + 1 - len(decoding))
+        for reply in decoding:
+            guess = reply.guess(room)
+            room -= len(guess)
+            yield _Work(reply, MarkedRow(reply.ids + guess, 1 + len(guess)), guess)
+
+    def _prefilling(self, running: list[Reply]) -> Iterator[_Work]:
+        """Prompts share a step evenly, so that a short one never waits for a long one to end."""
+        waiting = sorted((each for each in running if each.unread > 1), key=lambda r: r.unread)
+        room = self._prefill_tokens
+        for index, reply in enumerate(waiting):
+            if piece := min(reply.unread, -(-room // (len(waiting) - index))):
+                room, reply.computed = room - piece, reply.computed + piece
+                yield _Work(reply, MarkedRow(reply.ids[: reply.computed], 0 if reply.unread else 1))
+
+    def _warn_of_cache(self, effect: str) -> None:
+        warn_once(
+            f"The key-value cache holds {self._model.cache.capacity:,} tokens, too few for the "
+            f"running replies, so {effect}: raise kv_cache_mb"
+        )
+
+
+def _whole_pages(ids: Sequence[int]) -> set[int]:
+    """Names each full page by a hash of all ids up to its end, as rows share pages by those."""
+    ends = range(PAGE_TOKENS, len(ids) + 1, PAGE_TOKENS)
+    hashes = (hash(tuple(ids[end - PAGE_TOKENS : end])) for end in ends)
+    return set(accumulate(hashes, lambda before, own: hash((before, own))))

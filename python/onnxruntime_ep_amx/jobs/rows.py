@@ -1,0 +1,90 @@
+"""A row of any format, as the readers give it and as a job carries it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.tools.terminal import printable
+
+MAX_ROW_CHARACTERS = 16 << 20
+
+Text = str | list[dict[str, Any]]  # A list is a conversation.
+
+
+class Record(NamedTuple):
+    number: int  # Of the line that it starts on or, in Parquet, of the row.
+    cells: Mapping[str, Any]
+    size: int
+    json: str | None = None  # An object as the file spells it.
+
+
+class Row(NamedTuple):
+    texts: Sequence[Text]
+    cells: Mapping[str, Any] = {}
+    size: int = 0
+    json: str | None = None
+    place: str = ""  # For messages: "line 3 of in.csv".
+
+
+class BadLine(AmxError):
+    """What is wrong in a file. Whoever opened the file adds its name."""
+
+
+class Notices:
+    """Says each kind of thing once, though many rows may show it and a file is read twice."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+        self.file = ""
+
+    def give(self, kind: str, message: str) -> None:
+        if kind not in self.given:
+            self.given.add(kind)
+            log.warning(printable(f"{self.file}: {message}" if self.file else message))
+
+
+def too_long(line: int) -> BadLine:
+    return BadLine(f"the row on line {line} is longer than {MAX_ROW_CHARACTERS:,} characters")
+
+
+def unique(names: Sequence[str]) -> list[str]:
+    """Keys for a header that repeats a name: the second `a` is `a_1`."""
+    taken, repeats = set(names), dict[str, int]()
+    keys = []
+    for name in names:
+        key = name
+        while name in repeats and key in taken:
+            repeats[name] += 1
+            key = f"{name}_{repeats[name]}"
+        repeats.setdefault(name, 0)
+        taken.add(key)
+        keys.append(key)
+    return keys
+
+
+def is_missing(cell: Any) -> bool:
+    """pandas spells a missing text as NaN."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_text(cell: Any) -> str | None:
+    """A cell as a delimited file holds it."""
+    if cell is None or isinstance(cell, str):
+        return cell
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return as_json(cell) if isinstance(cell, bool | list | dict) else str(cell)
+
+
+def as_json(cell: Any) -> str:
+    return str(cell) if isinstance(cell, Decimal) else _ENCODER.encode(cell)
+
+
+def _nested(cell: Any) -> Any:
+    return float(cell) if isinstance(cell, Decimal) else as_text(cell)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_nested)

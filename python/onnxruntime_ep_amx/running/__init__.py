@@ -1,0 +1,1 @@
+"""From token ids to scores: the native library, sessions and batches."""

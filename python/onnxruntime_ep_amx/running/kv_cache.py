@@ -1,0 +1,104 @@
+"""The key-value cache that a model owns. It lives in the operators' library; see docs/cache.md."""
+
+import ctypes
+import enum
+import functools
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from onnxruntime_ep_amx import _native
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
+from onnxruntime_ep_amx.running.runtime import get_library_path
+
+DEFAULT_MB = 2048
+_MOST_MB = 2**24
+
+
+class Keep(enum.IntEnum):
+    """Which of the tokens that a run computes are kept."""
+
+    REPEATED = 0  # Starts that were seen before.
+    NEW = 1  # Long new ones too, on probation.
+    ALL = 2  # All, as the rows will come back longer.
+
+
+class Stats(NamedTuple):
+    hit_tokens: int
+    missed_tokens: int
+    evicted_tokens: int
+    overflow_tokens: int  # That found no room under Keep.ALL.
+    held_tokens: int
+    bytes: int
+
+
+def keep_for(rows: Sequence[Sequence[int]]) -> Keep:
+    """A small call's start may be a policy or a query. Bulk work is not worth copying on spec."""
+    return Keep.NEW if len(rows) == 1 or sum(map(len, rows)) <= TOKEN_BUDGET else Keep.REPEATED
+
+
+class KvCache:
+    """Serves the one session that is opened with its `session_config`. Any thread may use it."""
+
+    def __init__(self, megabytes: float) -> None:
+        if not 0 <= megabytes <= _MOST_MB:
+            raise AmxError(f"kv_cache_mb must be from 0 to {_MOST_MB}, not {megabytes}")
+        self._number = ctypes.c_uint64()
+        _call("Create", ctypes.c_uint64(int(megabytes * 2**20)), ctypes.byref(self._number))
+        # Not at exit, when another thread may still be in a run.
+        weakref.finalize(self, _call, "Release", self._number).atexit = False
+        self.session_config = {"ep.amx.kv_cache": str(self._number.value)}
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        """In tokens. It is 0 for a model that cannot use a cache."""
+        return self._counters()[0]
+
+    @staticmethod
+    def room_for(length: int) -> int:
+        """What a growing row takes of the capacity: whole pages, and one that it may branch off."""
+        return length + -length % _native.PAGE_TOKENS + _native.PAGE_TOKENS
+
+    def cached(self, ids: Sequence[int]) -> int:
+        """How many of a row's first tokens a run would not compute now. The last one it must."""
+        if not self.capacity:
+            return 0
+        start, found = array("q", ids[:-1]), ctypes.c_uint64()
+        address, count = map(ctypes.c_uint64, start.buffer_info())
+        _call("Find", self._number, address, count, ctypes.byref(found))
+        return found.value
+
+    def stats(self) -> Stats:
+        return Stats(*self._counters()[1:])
+
+    @contextmanager
+    def run(self, keep: Keep) -> Iterator[None]:
+        """Goes around one run of the session. If that raises, the cache keeps nothing of it."""
+        succeeded = False
+        try:
+            _call("BeginRun", self._number, ctypes.c_uint8(keep))
+            yield
+            succeeded = True
+        finally:
+            _call("EndRun", ctypes.c_bool(succeeded))
+
+    def _counters(self) -> list[int]:
+        counters = (ctypes.c_uint64 * (1 + len(Stats._fields)))()
+        _call("Stats", self._number, counters)
+        return list(counters)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if message := _function(name)(*arguments):
+        raise AmxError(message.decode())
+
+
+@functools.cache
+def _function(name: str) -> "ctypes._NamedFuncPointer":
+    # PyDLL holds on to the GIL, which would take far longer to get back than these calls last.
+    function = ctypes.PyDLL(get_library_path())[f"AmxCache{name}"]
+    function.restype = ctypes.c_char_p
+    return function

@@ -1,0 +1,58 @@
+"""A folder that was exported to generate, opened."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.text.encoding import Encoded, Text
+from onnxruntime_ep_amx.text.vocabulary import Vocabulary
+
+
+class LanguageModel(Model):
+    """`max_tokens` is the context, which a prompt and its reply share."""
+
+    def _default_max_tokens(self) -> int:
+        """Past what the cache holds, each step would take longer than the one before."""
+        usual, held = super()._default_max_tokens(), self.cache.capacity - self.cache.room_for(0)
+        return min(usual, held) if held > 0 else usual
+
+    @property
+    def context(self) -> str:
+        """The limit, in words for a message."""
+        is_cache = self.max_tokens == self._default_max_tokens() < super()._default_max_tokens()
+        why = ", which is what the key-value cache holds: raise kv_cache_mb" if is_cache else ""
+        return f"{self.max_tokens:,} tokens{why}"
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.encoder.tokenizer)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self.manifest.end_tokens)
+
+    def prompt(self, text: Text) -> Encoded:
+        """A text to continue, or a conversation to answer. One that is too long is refused."""
+        if isinstance(text, list | tuple) and not text:
+            raise AmxError("The conversation has no messages")
+        (encoded,) = self.encode([[text]])
+        if encoded.truncated:
+            raise self._too_long(f"more than {self.max_tokens:,}")
+        self.check_prompt(encoded.ids)
+        return encoded
+
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        """Refuses what would otherwise fail a run, and with it the other replies."""
+        if not ids:
+            raise AmxError("The prompt is empty, and this model has no token that opens a text")
+        if len(ids) >= self.max_tokens:
+            raise self._too_long(f"{len(ids):,}")
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise AmxError(f"The prompt has a token outside the vocabulary of {self.vocab_size:,}")
+
+    def _too_long(self, length: str) -> AmxError:
+        return AmxError(
+            f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
+            f"{self.context}"
+        )

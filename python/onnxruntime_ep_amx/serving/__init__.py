@@ -1,0 +1,1 @@
+"""The HTTP server. A request passes `endpoint`, one of the `routes`, and a lane of `scheduler`."""

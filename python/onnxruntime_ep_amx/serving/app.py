@@ -1,0 +1,89 @@
+"""The server, as an ASGI application."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB
+from onnxruntime_ep_amx.serving.limits import Limits
+from onnxruntime_ep_amx.serving.models import ServedModel
+from onnxruntime_ep_amx.stored.folder import StrPath
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+
+def create_app(
+    models: StrPath | Iterable[StrPath],
+    *,
+    api_key: str | None = None,
+    threads: int | None = None,
+    max_tokens: int | None = None,
+    special_tokens: bool = False,
+    kv_cache_mb: float = DEFAULT_MB,
+    **limits: int,
+) -> "FastAPI":
+    """Opens, checks and warms the models, so that the application is ready when it is returned.
+
+    Args:
+        models: Each is an exported folder, or a checkpoint's folder or hub name, and may be
+            written [NAME=][TASK:]MODEL.
+        api_key: Left out, the variable ORT_AMX_API_KEY. Without either, anybody may call.
+        threads, max_tokens, special_tokens, kv_cache_mb: As for the task classes.
+        limits: Any of max_body_bytes, max_texts, max_requests, max_queued_tokens, max_replies and
+            batch_tokens.
+    """
+    with needing_the_extra():  # Here, so that this module can be imported without it.
+        from fastapi import FastAPI
+
+        from onnxruntime_ep_amx.serving.endpoint import Endpoint
+        from onnxruntime_ep_amx.serving.routes import cohere, completions, openai, status, tei
+        from onnxruntime_ep_amx.serving.service import Service
+
+    checked_limits = Limits(**limits)
+    api_key = os.environ.get("ORT_AMX_API_KEY") if api_key is None else api_key
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise AmxError("The API key is empty, or has white space at an end")
+    arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
+    served = [
+        ServedModel(
+            argument,
+            threads=threads,
+            max_tokens=max_tokens,
+            special_tokens=special_tokens,
+            kv_cache_mb=kv_cache_mb,
+            takes_turns=len(arguments) > 1,
+        )
+        for argument in arguments
+    ]
+    if not served:
+        raise AmxError("The server needs a model")
+    names = [each.name for each in served]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise AmxError(f"Two models are named {repeated[0]}: write one as NAME=MODEL")
+
+    app = FastAPI(title="onnxruntime-ep-amx", openapi_url=None)
+    app.state.service = service = Service(served, checked_limits)
+    routes = [*status.ROUTES, *openai.ROUTES, *completions.ROUTES, *cohere.ROUTES, *tei.ROUTES]
+    # A client that can only be given a URL names its model there.
+    for prefix in ("", "/models/{served_model:path}"):
+        for route in routes:
+            endpoint = Endpoint(route, service, api_key)
+            path = (prefix + route.path).removesuffix("/") or "/"
+            app.router.add_route(path, endpoint, [route.method])  # type: ignore[arg-type]
+    for code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+        app.add_exception_handler(code, partial(status.no_such_route, routes))
+    return app
+
+
+@contextmanager
+def needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"The server needs {error.name}: pip install 'onnxruntime-ep-amx[serve]'"
+        raise AmxError(message) from error

@@ -1,0 +1,171 @@
+"""Continuous batching: the requests for one model take turns to fill its batches."""
+
+import asyncio
+import time
+from bisect import bisect
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxruntime_ep_amx.running.batching import batches
+from onnxruntime_ep_amx.running.kv_cache import Keep, keep_for
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.running.scores import Floats
+from onnxruntime_ep_amx.serving.metrics import ModelMetrics
+from onnxruntime_ep_amx.serving.models import ServedModel
+from onnxruntime_ep_amx.serving.scheduler import Lane, Scheduler
+from onnxruntime_ep_amx.text.encoding import Encoded
+from onnxruntime_ep_amx.text.tokenizing import common_length
+
+_LOOP_PASSES = 8  # Enough to send a reply, and to read and queue a request.
+
+
+class Plan(NamedTuple):
+    """How one request's rows will run. Each piece runs whole, so a query's documents share it."""
+
+    model: Model
+    rows: Sequence[Encoded]
+    pieces: list[list[int]]
+    keep: Keep
+    is_short: bool
+
+
+class _Job:
+    """`done` is cancelled when its client leaves."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.pieces = plan, deque(plan.pieces)
+        self.outputs: dict[int, Floats] = {}
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.queued_at = time.perf_counter()
+
+
+class _Piece(NamedTuple):
+    job: _Job
+    indices: list[int]
+
+    @property
+    def rows(self) -> list[Encoded]:
+        return [self.job.plan.rows[index] for index in self.indices]
+
+
+class BatchQueue:
+    """Short requests have a lane of their own, so that no number of long ones holds them up."""
+
+    def __init__(
+        self, served: ServedModel, budget: int, scheduler: Scheduler, metrics: ModelMetrics
+    ) -> None:
+        self._budget = budget
+        self._short, self._long = (_BatchLane(served, budget, scheduler, metrics) for _ in range(2))
+
+    def plan(self, model: Model, rows: Sequence[Encoded]) -> Plan:
+        ids, budget, cached = [row.ids for row in rows], self._budget, model.cache.cached
+        fused, causal = model.manifest.fused, model.manifest.causal
+        most_rows = max(budget // max(model.label_tokens, 1), 1)
+        pieces = [
+            batch[first : first + most_rows]
+            for batch in batches(ids, fused=fused, causal=causal, budget=budget, cached=cached)
+            for first in range(0, len(batch), most_rows)
+        ]
+        is_short = len(pieces) == 1 and (
+            sum(len(row) - cached(row) + model.label_tokens for row in ids) <= budget
+        )
+        return Plan(model, rows, pieces, keep_for(ids), is_short)
+
+    async def run(self, plan: Plan) -> list[Floats]:
+        job = _Job(plan)
+        await (self._short if plan.is_short else self._long).run(job)
+        return [job.outputs[index] for index in range(len(plan.rows))]
+
+
+class _BatchLane(Lane):
+    def __init__(
+        self, served: ServedModel, budget: int, scheduler: Scheduler, metrics: ModelMetrics
+    ) -> None:
+        self._served, self._budget = served, budget
+        self._scheduler, self._metrics = scheduler, metrics
+        self._jobs: deque[_Job] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    async def run(self, job: _Job) -> None:
+        self._jobs.append(job)
+        self._scheduler.wake(self)
+        try:
+            await job.done
+        finally:
+            if job in self._jobs:
+                self._jobs.remove(job)
+
+    async def take_turn(self) -> None:
+        batch = self._next_batch()
+        for job, _ in batch:
+            if not job.outputs:
+                waited = time.perf_counter() - job.queued_at
+                self._metrics.queue_seconds.observe(waited)
+        await self._run(batch)
+        # They go behind those that came meanwhile.
+        self._jobs.extend(job for job, _ in batch if not job.done.done())
+        # Replies that went out during the next batch would take a core from it, and its other
+        # threads would wait. Requests that have arrived meanwhile also get into that batch.
+        for _ in range(_LOOP_PASSES):
+            await asyncio.sleep(0)
+
+    def _next_batch(self) -> list[_Piece]:
+        """A piece of each request in turn, while they fit. Those of other labels wait."""
+        model = self._jobs[0].plan.model
+        count, batch = _TokenCount(model), list[_Piece]()
+        for job in [job for job in self._jobs if job.plan.model is model]:
+            piece = _Piece(job, job.pieces[0])
+            for row in piece.rows:
+                count.add(row.ids)
+            if batch and count.tokens > self._budget:
+                break
+            self._jobs.remove(job)
+            job.pieces.popleft()
+            batch.append(piece)
+        return batch
+
+    async def _run(self, batch: list[_Piece]) -> None:
+        rows = [row for piece in batch for row in piece.rows]
+        model, keep = batch[0].job.plan.model, max(job.plan.keep for job, _ in batch)
+        try:
+            with self._metrics.batch_seconds.time():
+                outputs = iter(await self._scheduler.run(self._served.run, rows, model, keep))
+        except Exception as error:
+            for piece in batch:
+                if piece.job.done.done():
+                    continue
+                if len(batch) == 1:
+                    piece.job.done.set_exception(error)
+                else:  # Only a request that fails alone is at fault.
+                    await self._run([piece])
+            return
+        self._metrics.batch_size.observe(len(rows))
+        self._metrics.input_tokens.inc(sum(len(row.ids) for row in rows))
+        for job, indices in batch:
+            job.outputs.update({index: next(outputs) for index in indices})
+            if not job.pieces and not job.done.done():
+                job.done.set_result(None)
+
+
+class _TokenCount:
+    """The tokens that rows add to a batch's first, which may be a long template that all share."""
+
+    def __init__(self, model: Model) -> None:
+        self.tokens = 0
+        self._model = model
+        self._shares_prefixes = model.manifest.fused and model.manifest.causal
+        self._sorted: list[list[int]] = []
+
+    def add(self, ids: list[int]) -> None:
+        self.tokens += self._model.label_tokens
+        place = bisect(self._sorted, ids)
+        if neighbours := self._sorted[max(place - 1, 0) : place + 1]:
+            free = self._model.cache.cached(ids)
+            if self._shares_prefixes:
+                free = max(free, *(common_length(ids, other) for other in neighbours))
+            self.tokens += max(len(ids) - free, 1)
+        self._sorted.insert(place, ids)

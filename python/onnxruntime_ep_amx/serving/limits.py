@@ -1,0 +1,59 @@
+"""What the server accepts, and how it says no."""
+
+import traceback
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from onnxruntime_ep_amx.messages import AmxError, RunError, log
+
+MAX_NESTING = 32
+CLIENT_SECONDS = 30  # To send a body, and to take an event of a stream.
+MAX_STOP_CHARACTERS = 512  # They are searched for at every token.
+MAX_LABEL_BYTES = 8192  # A text and all its labels run at once.
+# A query or an instruction is tokenized again for each text, so a small body could ask for much.
+REPEATED_BODIES = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 4 << 20
+    max_texts: int = 2048
+    max_requests: int = 256
+    max_queued_tokens: int = 1 << 20
+    max_replies: int = 16
+    batch_tokens: int = 512
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value < 1:
+                raise AmxError(f"{name} must be at least 1, not {value}")
+
+
+class Refusal(Exception):
+    """An error with a status of its own. An `AmxError` is a 422, and a `RunError` a 424."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def as_refusal(error: Exception) -> Refusal:
+    """What the client is told. The server's own faults are logged too."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, RunError):
+        log.error(error)
+        return Refusal(HTTPStatus.FAILED_DEPENDENCY, str(error))
+    if isinstance(error, AmxError):
+        return Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, str(error))
+    # Without its message, which may quote a client's text.
+    log.error(f"{type(error).__name__} in\n{''.join(traceback.format_tb(error.__traceback__))}")
+    return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "The server failed: its log says where")
+
+
+def too_large(message: str) -> Refusal:
+    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+
+
+def overloaded(message: str) -> Refusal:
+    return Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"The server is overloaded: {message}")

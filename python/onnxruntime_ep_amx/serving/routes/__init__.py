@@ -1,0 +1,1 @@
+"""The requests and replies of each API that the server speaks."""

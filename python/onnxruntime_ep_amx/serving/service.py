@@ -1,0 +1,152 @@
+"""What all requests share, and one request's claim on it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import numpy as np
+
+from onnxruntime_ep_amx.messages import AmxError, RunError
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.running.scores import Floats
+from onnxruntime_ep_amx.serving.batch_lane import BatchQueue
+from onnxruntime_ep_amx.serving.limits import (
+    REPEATED_BODIES,
+    Limits,
+    Refusal,
+    overloaded,
+    too_large,
+)
+from onnxruntime_ep_amx.serving.metrics import Metrics
+from onnxruntime_ep_amx.serving.models import ServedModel, choose_model
+from onnxruntime_ep_amx.serving.reply_lane import Job, Progress, Prompt, ReplyLane
+from onnxruntime_ep_amx.serving.scheduler import Scheduler
+from onnxruntime_ep_amx.text.encoding import Encoded, Input, TextError
+
+Result = TypeVar("Result")
+Encode = Callable[[Sequence[Input]], list[Encoded]]
+
+# Long requests take turns at the tokenizer too, and one that is past a limit stops early.
+_TEXTS_IN_A_TURN = 32
+# One text of this size is tokenized in about the time that handing it to a thread would take.
+_SMALL_BODY_BYTES = 1024
+
+
+class Service:
+    def __init__(self, models: Sequence[ServedModel], limits: Limits) -> None:
+        self.models, self.limits = models, limits
+        self.metrics = Metrics({each.name: each.model.cache for each in models})
+        self.open_requests = self.queued_tokens = 0
+        self.metrics.open_requests.set_function(lambda: self.open_requests)
+        self.metrics.queued_tokens.set_function(lambda: self.queued_tokens)
+        self.text_thread = ThreadPoolExecutor(1, "amx-texts")
+        scheduler, by_model = Scheduler(), self.metrics.by_model
+        self.batch_queues = {
+            each: BatchQueue(each, limits.batch_tokens, scheduler, by_model[each.name])
+            for each in models
+        }
+        self.reply_lanes = {
+            each: ReplyLane(each, limits, scheduler, by_model[each.name])
+            for each in models
+            if "generate" in each.tasks
+        }
+
+
+class Call(ExitStack):
+    """A request, as a route sees it. What it holds is given back when its reply has been sent."""
+
+    def __init__(self, service: Service, model_in_path: str | None) -> None:
+        super().__init__()
+        self.service, self._model_in_path = service, model_in_path
+        self.body: dict[str, Any] = {}
+        self.body_bytes = 0
+        self.tokens = 0
+        self.headers: dict[str, str] = {}  # For the reply.
+        self._texts = 1
+
+    def admit(self) -> None:
+        service = self.service
+        if service.open_requests >= service.limits.max_requests:
+            raise overloaded(f"it has {service.open_requests:,} requests (max_requests)")
+        service.open_requests += 1
+        self.callback(self._leave)
+
+    def model(self, name: str | None, tasks: Collection[str]) -> ServedModel:
+        return choose_model(self.service.models, self._model_in_path or name or None, tasks)
+
+    async def compute(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Does work that grows with the request, off the event loop unless the request is small."""
+        if self._texts == 1 and self.body_bytes <= _SMALL_BODY_BYTES:
+            return function(*arguments)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self.service.text_thread, function, *arguments)
+
+    def expect(self, texts: int, *repeated: object) -> None:
+        """Checks the request's size. Each of `repeated` goes with every text."""
+        limits = self.service.limits
+        if not texts:
+            raise Refusal(HTTPStatus.BAD_REQUEST, "The request holds no texts")
+        if texts > limits.max_texts:
+            raise too_large(f"{texts:,} texts are more than {limits.max_texts:,} (max_texts)")
+        most = REPEATED_BODIES * limits.max_body_bytes
+        if texts * sum(len(str(each)) for each in repeated if each) > most:
+            raise too_large(
+                f"Counted once for each text, the query and instruction exceed {most:,} characters"
+            )
+        self._texts = texts
+
+    async def encode(self, inputs: Sequence[Input], encode: Encode) -> list[Encoded]:
+        """Tokenizes, and takes the tokens' room in the queue."""
+        rows: list[Encoded] = []
+        for first in range(0, len(inputs), _TEXTS_IN_A_TURN):
+            try:
+                some = await self.compute(encode, inputs[first : first + _TEXTS_IN_A_TURN])
+            except TextError as error:
+                raise AmxError(f"Input {first + error.index}: {error}") from error
+            self.reserve(sum(len(row.ids) for row in some))
+            rows += some
+        if spelling := sum(row.spells_special for row in rows):
+            self.headers["X-Special-Token-Texts"] = str(spelling)
+        return rows
+
+    async def run(self, served: ServedModel, model: Model, rows: Sequence[Encoded]) -> list[Floats]:
+        """Each row's output, once all have had their turn. `model` is a view of `served`."""
+        self.reserve(len(rows) * model.label_tokens)
+        if cut := sum(row.truncated for row in rows):
+            self.headers["X-Truncated-Texts"] = str(cut)
+            self.service.metrics.by_model[served.name].truncated_texts.inc(cut)
+        queue = self.service.batch_queues[served]
+        outputs = await queue.run(await self.compute(queue.plan, model, rows))
+        if not np.isfinite(np.concatenate(outputs)).all():  # JSON has no such numbers.
+            raise RunError("The model gave a number that is not finite")
+        return outputs
+
+    async def generate(
+        self, served: ServedModel, prompts: Sequence[Prompt]
+    ) -> AsyncIterator[Progress]:
+        """The replies, step by step. What is left of them when the call ends is dropped."""
+        lane, job = self.service.reply_lanes[served], Job(prompts)
+        self.callback(lane.drop, job)
+        lane.add(job)
+        async for progress in job.progress():
+            self._hold(progress.new_tokens)  # Others may be refused for it, but never this reply.
+            yield progress
+
+    def reserve(self, tokens: int) -> None:
+        service, most = self.service, self.service.limits.max_queued_tokens
+        if self.tokens + tokens > most:
+            raise too_large(f"The request has more than {most:,} tokens (max_queued_tokens)")
+        if service.queued_tokens + tokens > most:
+            raise overloaded(f"it has {service.queued_tokens:,} tokens (max_queued_tokens)")
+        self._hold(tokens)
+
+    def _hold(self, tokens: int) -> None:
+        self.tokens += tokens
+        self.service.queued_tokens += tokens
+
+    def _leave(self) -> None:
+        self.service.open_requests -= 1
+        self.service.queued_tokens -= self.tokens

@@ -1,0 +1,53 @@
+"""The classifier that a request asks for: a served one, or a language model with its labels."""
+
+from typing import Any, ClassVar
+
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.running.zero_shot import hints
+from onnxruntime_ep_amx.serving.limits import MAX_LABEL_BYTES, too_large
+from onnxruntime_ep_amx.serving.models import ZERO_SHOT, ServedModel
+from onnxruntime_ep_amx.serving.scoring import TextFields
+from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.text.spellings import read_spellings
+
+_DEFAULT_HYPOTHESIS = "This example is {}."  # As in transformers' pipeline.
+
+
+class LabelFields(TextFields):
+    """Classifier's two arguments, or else those of huggingface_hub's zero-shot classification."""
+
+    NEUTRAL: ClassVar = {"multi_label": False}
+    template: str | None = None
+    labels: Any = None
+    hypothesis_template: str | None = None
+    candidate_labels: list[str] | None = None
+
+
+async def classifier(call: Call, fields: LabelFields) -> tuple[ServedModel, Model]:
+    template, labels = _template_and_labels(fields)
+    if labels is None:
+        if template is not None:
+            raise AmxError("A template needs labels")
+        served = call.model(fields.model, ["classify"])
+        return served, served.as_task("classify")
+    served, spellings = call.model(fields.model, [ZERO_SHOT]), read_spellings(labels)
+    words = (word for name, its in spellings.items() for word in {name, *its})
+    if sum(len(word.encode()) for word in words) > MAX_LABEL_BYTES:
+        raise too_large(f"The labels and their spellings exceed {MAX_LABEL_BYTES:,} bytes in all")
+    model = await call.compute(served.with_labels, template, spellings)
+    if found := hints(template, spellings):  # They quote the client, so they are not logged.
+        call.headers["X-Template-Hint"] = ". ".join(found).encode("unicode_escape").decode()[:1000]
+    return served, model
+
+
+def _template_and_labels(fields: LabelFields) -> tuple[str | None, Any]:
+    if fields.candidate_labels is None and fields.hypothesis_template is None:
+        return fields.template, fields.labels
+    if fields.candidate_labels is None or (fields.template, fields.labels) != (None, None):
+        raise AmxError("Give labels with template, or candidate_labels with hypothesis_template")
+    before, gap, after = (fields.hypothesis_template or _DEFAULT_HYPOTHESIS).partition("{}")
+    if not gap:
+        raise AmxError("hypothesis_template must hold {}, where the label goes")
+    read_spellings(fields.candidate_labels)  # Refuses a label that is given twice.
+    return f"{{text}}\n{before}", {name: name + after for name in fields.candidate_labels}

@@ -1,0 +1,1 @@
+"""What is kept on disk: exported folders, their manifests and their ONNX files."""

@@ -1,0 +1,63 @@
+"""Prompt templates: a text with placeholders, in which any other braces are ordinary characters."""
+
+import re
+from collections.abc import Sequence
+
+from onnxruntime_ep_amx.messages import AmxError
+
+# The format that Qwen3-Reranker was trained on.
+QWEN3_RERANKER_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+QWEN3_RERANKER_LABELS = {"no": "no", "yes": "yes"}
+
+_PLACEHOLDER = re.compile(r"\{(text|query|document|instruction)\}")
+_TEXT, _PAIR = ("text",), ("query", "document")
+FORMS: dict[str, list[tuple[str, ...]]] = {
+    "classify": [_TEXT, _PAIR],
+    "rerank": [_PAIR],
+    "tag": [_TEXT],
+    "embed": [_TEXT],
+    "generate": [_TEXT],
+}
+
+
+class Template:
+    def __init__(self, source: str, task: str) -> None:
+        self._source = source
+        found = _PLACEHOLDER.findall(source)
+        self.takes_instruction = "instruction" in found
+        self.fields = _text_fields(set(found), task)
+        self.uses = [found.count(field) for field in self.fields]
+
+    def fill(self, texts: Sequence[str], instruction: str | None) -> str:
+        values = dict(zip(self.fields, texts, strict=True), instruction=instruction or "")
+        return _PLACEHOLDER.sub(lambda match: values[match[1]], self._source)
+
+
+def template_hints(source: str) -> list[str]:
+    """What is taken literally, though the user has probably meant something else."""
+    hints = []
+    if typed := re.search(r"\\[nt]", source):
+        hints.append(
+            f"The template holds a backslash and a letter, {typed[0]}, which stay two characters. "
+            "For a line break or a tab, write $'...' in the shell, or use --template-file"
+        )
+    if unknown := re.search(r"\{ ?\w+ ?\}", _PLACEHOLDER.sub("", source)):
+        hints.append(
+            f"The template's {unknown[0]} is no placeholder, and stays as it is. The placeholders "
+            "are {text}, {query}, {document} and {instruction}"
+        )
+    return hints
+
+
+def _text_fields(found: set[str], task: str) -> tuple[str, ...]:
+    for form in FORMS[task]:
+        if found - {"instruction"} == set(form):
+            return form
+    wanted = ", or ".join(" and ".join(f"{{{name}}}" for name in form) for form in FORMS[task])
+    held = " and ".join(f"{{{name}}}" for name in sorted(found)) or "no placeholder"
+    raise AmxError(f"A template to {task} with must hold {wanted}; this one holds {held}")

@@ -1,0 +1,185 @@
+"""A tokenizer that can tell the special tokens of a template from those that a text spells."""
+
+import re
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
+
+from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.manifest import Side
+
+# More than most text needs, so that one look at a long text is usually enough.
+_CHARACTERS_PER_TOKEN = 8
+
+
+def load_tokenizer(file: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing narrower.
+        raise AmxError(f"Cannot read the tokenizer {file}: {error}") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+class Span(NamedTuple):
+    """Where a token lies, in characters of the caller's text."""
+
+    start: int
+    end: int
+    continues_word: bool
+
+
+class _Part(NamedTuple):
+    text: int | None  # Which text goes here, or None for tokens that the tokenizer adds.
+    ids: list[int]
+    type_id: int
+
+
+class Frame:
+    """What a tokenizer puts around one text or a pair, such as [CLS] A [SEP] B [SEP]."""
+
+    def __init__(self, tokenizer: Tokenizer, texts: int) -> None:
+        probe = tokenizer.encode("a", "a" if texts == 2 else None)
+        tokens = zip(probe.sequence_ids, probe.type_ids, probe.ids, strict=True)
+        self._parts = [
+            _Part(text, [id for *_, id in run] if text is None else [], type_id)
+            for (text, type_id), run in groupby(tokens, key=lambda token: token[:2])
+        ]
+        self.size = sum(len(part.ids) for part in self._parts)
+        self.opening = self._parts[0].ids if self._parts else []
+        self.closing = self._parts[-1].ids if self._parts else []
+
+    def around(self, texts: Sequence[list[int]]) -> list[int]:
+        ids: list[int] = []
+        for part in self._parts:
+            ids += part.ids if part.text is None else texts[part.text]
+        return ids
+
+    def type_ids(self, texts: Sequence[list[int]]) -> list[int]:
+        types: list[int] = []
+        for part in self._parts:
+            types += [part.type_id] * len(part.ids if part.text is None else texts[part.text])
+        return types
+
+    def remove_from(self, texts: Sequence[list[int]]) -> None:
+        """An opening or closing token stands once, even if the formatted text has it too."""
+        if self.opening and texts[0][:1] == self.opening:
+            del texts[0][0]
+        if self.closing and texts[-1][-1:] == self.closing:
+            del texts[-1][-1]
+
+
+class TextTokenizer:
+    """Reads a special token's spelling as ordinary characters, unless `mark` has been there.
+
+    Marking swaps each special token for a random alias, which no text holds, and which the
+    tokenizer knows as an added token. With `special_tokens`, every spelling is its token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, *, special_tokens: bool, never_special: bool) -> None:
+        """Takes `tokenizer` over. With `never_special`, not even a template can spell one."""
+        self._tokenizer = tokenizer
+        self.frames = {texts: Frame(tokenizer, texts) for texts in (1, 2)}
+        every_added = tokenizer.get_added_tokens_decoder()
+        added = {} if never_special else every_added
+        self.special_ids = {id for id, token in every_added.items() if token.special}
+        plain = {id: token for id, token in added.items() if token.special and not special_tokens}
+        tokenizer.encode_special_tokens = never_special or not special_tokens
+
+        self._aliases = {token.content: f"<{secrets.token_hex(16)}>" for token in plain.values()}
+        tokenizer.add_tokens([_alias(t, self._aliases[t.content]) for t in plain.values()])
+        self._real_ids = {
+            cast(int, tokenizer.token_to_id(self._aliases[token.content])): id
+            for id, token in plain.items()
+        }
+        self.spellings: Collection[str] = self._aliases.keys()
+        longest_first = sorted(self.spellings, key=len, reverse=True)
+        self.spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        if plain and isinstance(tokenizer.model, models.Unigram):
+            _break_up(tokenizer, self.spellings)
+
+    def mark(self, formatted: str) -> str:
+        return self.spelling.sub(lambda match: self._aliases[match[0]], formatted)
+
+    def ids(self, texts: list[str]) -> list[list[int]]:
+        """With no frame. Aliases keep their own ids until `unmark`."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def unmark(self, ids: list[int]) -> list[int]:
+        return [self._real_ids.get(id, id) for id in ids]
+
+    def token(self, id: int) -> str | None:
+        """As the vocabulary spells it. An alias is not a token of the model's."""
+        return None if id in self._real_ids else self._tokenizer.id_to_token(id)
+
+    def join(self, tokens: list[str]) -> str:
+        """The text of tokens that are spelled as in the vocabulary."""
+        decoder = self._tokenizer.decoder
+        return str(decoder.decode(tokens)) if decoder else " ".join(tokens)
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Where each token starts and ends, in characters of `text`."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).offsets)
+
+    def spans(self, texts: list[str]) -> Iterator[tuple[list[int], list[Span]]]:
+        """Each text's ids, with no frame, and their spans.
+
+        Words are told apart as in transformers' pipeline: a WordPiece token that is not as long as
+        its text carries the mark ##, and other tokens continue a word unless a space comes first.
+        """
+        model = self._tokenizer.model
+        is_marked = bool(getattr(model, "continuing_subword_prefix", None))
+        unknown = self._tokenizer.token_to_id(getattr(model, "unk_token", None) or "<unk>")
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            ids, spans = encoding.ids, []
+            for id, token, (start, end) in zip(ids, encoding.tokens, encoding.offsets, strict=True):
+                if is_marked:
+                    continues = len(token) != end - start
+                else:
+                    continues = start > 0 and " " not in text[start - 1 : start + 1]
+                spans.append(Span(start, end, continues and id != unknown))
+            yield ids, spans
+
+    def clip(self, text: str, tokens: int, side: Side) -> str:
+        """The text, or enough of its kept end to exceed `tokens`: the rest is never tokenized."""
+        size = _CHARACTERS_PER_TOKEN * tokens
+        while size < len(text):
+            kept = text[:size] if side == "right" else text[-size:]
+            if len(self.ids([valid_unicode(kept)])[0]) > tokens:
+                return kept
+            size *= 2
+        return valid_unicode(text)
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def valid_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise AmxError(f"A text is not valid Unicode: it holds {text[error.start]!a}") from error
+    return text
+
+
+def _alias(token: AddedToken, spelling: str) -> AddedToken:
+    return AddedToken(
+        spelling, normalized=token.normalized, lstrip=token.lstrip, rstrip=token.rstrip
+    )
+
+
+def _break_up(tokenizer: Tokenizer, spellings: Collection[str]) -> None:
+    """A unigram model has the special tokens among its pieces, and would find them by itself."""
+    starts = "|".join(f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in spellings)
+    split = pre_tokenizers.Split(Regex(starts), "merged_with_previous")
+    earlier = tokenizer.pre_tokenizer
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([earlier, split]) if earlier else split

@@ -1,0 +1,1 @@
+"""What works on a model rather than with it: optimize, verify, inspect and tune."""

@@ -1,0 +1,146 @@
+"""A checkpoint or an adapter, as transformers and PEFT load it in float32."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+import transformers
+
+# Neither a checkpoint's code nor its pickled weights are ever run.
+OPTIONS: dict[str, Any] = {"use_safetensors": True, "dtype": torch.float32}
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Files:
+    model: Path
+    adapter: Path | None
+
+    def nearest(self, *names: str) -> Path:
+        """The adapter's folder if it holds one of these files, and else the model's."""
+        if self.adapter and any((self.adapter / name).exists() for name in names):
+            return self.adapter
+        return self.model
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.nearest("tokenizer.json", "vocab.json", "vocab.txt")
+
+
+def find_files(source: str, revision: str | None, base: str | None, scratch: Path) -> Files:
+    folder = _fetch(source, revision)
+    if not (folder / _ADAPTER_CONFIG).exists():
+        return Files(folder, None)
+    if base is None and any(folder.glob("model*.safetensors")):
+        # Merged weights. transformers would add the adapter beside them a second time.
+        for file in folder.iterdir():
+            if not file.name.startswith("adapter_"):
+                (scratch / file.name).symlink_to(file.absolute())
+        return Files(scratch, None)
+    options = _adapter_options(folder)
+    named = options["base_model_name_or_path"]
+    revision = options.get("revision") if base in (None, named) else None
+    return Files(_fetch(base or named, revision), folder)
+
+
+def load_tokenizer(files: Files) -> Any:
+    config = transformers.AutoConfig.from_pretrained(files.model, trust_remote_code=False)
+    return transformers.AutoTokenizer.from_pretrained(
+        files.tokenizer, config=config, trust_remote_code=False
+    )
+
+
+def load_classifier(files: Files, tokenizer: Any, labels: int, head_bias: bool) -> Any:
+    kind = transformers.AutoModelForSequenceClassification
+    if files.adapter is None:
+        network = _load(kind, files.model, complete=True)
+        if head_bias:
+            network.score.bias = torch.nn.Parameter(_stored(files.model, "score.bias").float())
+        return network
+
+    network = _load(kind, files.model, num_labels=labels, ignore_mismatched_sizes=True)
+    config = network.config
+    if (files.adapter / "config.json").exists():
+        trained = json.loads((files.adapter / "config.json").read_bytes())
+        config.update({k: trained[k] for k in ("pad_token_id", "problem_type") if k in trained})
+    elif tokenizer.pad_token_id is not None and (
+        config.pad_token_id is None or files.tokenizer == files.adapter
+    ):
+        config.pad_token_id = tokenizer.pad_token_id  # As a training script must have set it.
+    if head_bias:
+        network.score.bias = torch.nn.Parameter(torch.zeros(labels))
+    return _adapt(network, files.adapter)
+
+
+def load_token_classifier(files: Files, labels: int) -> Any:
+    kind = transformers.AutoModelForTokenClassification
+    if files.adapter is None:
+        return _load(kind, files.model, complete=True)
+    network = _load(kind, files.model, num_labels=labels, ignore_mismatched_sizes=True)
+    return _adapt(network, files.adapter)
+
+
+def load_causal(files: Files) -> Any:
+    network = _load(transformers.AutoModelForCausalLM, files.model, complete=not files.adapter)
+    return _adapt(network, files.adapter) if files.adapter else network
+
+
+def load_adapted_trunk(model: Path, adapter: Path) -> Any:
+    """An adapter fits only the class that it was trained on, whose head is then left out."""
+    kinds = {
+        "CAUSAL_LM": transformers.AutoModelForCausalLM,
+        "SEQ_CLS": transformers.AutoModelForSequenceClassification,
+    }
+    kind = kinds.get(_adapter_options(adapter).get("task_type", ""), transformers.AutoModel)
+    return _adapt(_load(kind, model), adapter).base_model
+
+
+def _load(kind: Any, folder: Path, complete: bool = False, **config: Any) -> Any:
+    network, loading = kind.from_pretrained(
+        folder, output_loading_info=True, trust_remote_code=False, **OPTIONS, **config
+    )
+    if complete and (missing := loading["missing_keys"]):
+        raise ValueError(f"It has no {min(missing)}.")
+    return network.eval()
+
+
+def _adapt(network: Any, adapter: Path) -> Any:
+    """Unmerged, as in training: merging into a tied head would change the embeddings too."""
+    import peft
+
+    words = network.get_input_embeddings()
+    name = next(name for name, module in network.named_modules() if module is words)
+    endings = (f"{name}.weight", f"{name}.base_layer.weight")
+    for key, tensor in peft.load_peft_weights(str(adapter), device="cpu").items():
+        if key.endswith(endings) and len(tensor) != words.num_embeddings:
+            network.resize_token_embeddings(len(tensor), mean_resizing=False)
+    return peft.PeftModel.from_pretrained(network, adapter).eval().get_base_model()
+
+
+def _stored(folder: Path, name: str) -> Any:
+    for file in folder.glob("model*.safetensors"):
+        with safetensors.safe_open(file, "pt") as opened:
+            if name in opened.keys():  # noqa: SIM118 (not a dict)
+                return opened.get_tensor(name)
+    raise ValueError(f"It has no {name}.")
+
+
+def _adapter_options(adapter: Path) -> Any:
+    return json.loads((adapter / _ADAPTER_CONFIG).read_bytes())
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    return Path(
+        huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=["*.json", "*.jinja", "*.txt", "*model*.safetensors"],
+            ignore_patterns=["onnx/*", "openvino/*"],
+        )
+    )

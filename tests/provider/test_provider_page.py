@@ -1,0 +1,81 @@
+"""Every snippet of docs/provider.md, run as it stands, each in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnxruntime_ep_amx as amx
+from tests.provider.graphs import open_session
+from tests.provider.pages import ROOT, snippets
+from tests.support.reference import padded, random_rows
+
+BLOCKS = snippets("provider.md")
+SESSIONS = [code for kind, code in BLOCKS if kind == "python"]
+(PROGRAM,) = (code for kind, code in BLOCKS if kind == "cpp")
+INSPECT, BUILD_AND_RUN = (code for kind, code in BLOCKS if kind == "sh")
+
+
+def run(*command, **environment):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_no_snippet_is_missed():
+    assert len(BLOCKS) == len(SESSIONS) + 3
+
+
+@pytest.mark.parametrize("folder", ["exported", "unfused"])
+@pytest.mark.parametrize("code", SESSIONS, ids=range(len(SESSIONS)))
+def test_sessions(folders, monkeypatch, folder, code):
+    amx.session_options()  # This registers the library.
+    if "providers = [" in code and amx.get_ep_names()[0] not in ort.get_available_providers():
+        pytest.skip("this ONNX Runtime does not know a plugin by its name")
+    monkeypatch.chdir(folders / folder)
+    inputs = padded(random_rows([9, 4]))
+    lists = {name: array.tolist() for name, array in inputs.items()}
+    before = f"import numpy\ninputs = {{k: numpy.array(v) for k, v in {lists}.items()}}\n"
+    after = "import json\nprint(json.dumps([session.get_providers(), outputs[0].tolist()]))"
+    providers, logits = json.loads(run(sys.executable, "-c", before + code + after))
+    assert providers == ["AmxExecutionProvider", "CPUExecutionProvider"]
+    np.testing.assert_array_equal(logits, open_session("model.onnx").run(None, inputs)[0])
+
+
+def test_inspect(folders, monkeypatch):
+    monkeypatch.chdir(folders / "unfused")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    assert "input_ids [2, 64]" in run("sh", "-ec", INSPECT, PATH=path)
+
+
+def find_headers():
+    if folder := os.environ.get("ORT_INCLUDE_DIR"):
+        return Path(folder)
+    fetched = list(ROOT.glob("build/headers/*/include/onnxruntime/core/session"))
+    assert fetched, "ONNX Runtime's headers are missing: run `make`, or set ORT_INCLUDE_DIR"
+    return fetched[0]
+
+
+def test_cpp_program_needs_no_python(folders, tmp_path, monkeypatch):
+    headers = find_headers().resolve()
+    monkeypatch.chdir(tmp_path)
+    (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
+    release = tmp_path / "release"
+    (release / "lib").mkdir(parents=True)
+    (release / "include").symlink_to(headers)
+    for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
+        (release / "lib" / name).symlink_to(runtime)
+    shutil.copy(amx.get_library_path(), tmp_path)
+    shutil.copytree(folders / "exported", "classifier")
+    Path("score.cc").write_text(PROGRAM)
+
+    printed = run("sh", "-ec", BUILD_AND_RUN, ORT=str(release))
+    (expected,) = open_session("classifier/model.onnx").run(None, padded([[17, 42, 256]]))
+    assert list(map(float, printed.split())) == pytest.approx(expected[0], rel=1e-5)
+    assert "libpython" not in run("ldd", "score", "libonnxruntime_ep_amx.so")
