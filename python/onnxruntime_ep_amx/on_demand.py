@@ -11,7 +11,7 @@ from onnxruntime_ep_amx.stored.folder import MODEL_FILE, StrPath, is_exported, r
 _CHECKPOINT_SUFFIXES = {".json", ".jinja", ".model", ".safetensors", ".txt"}
 
 
-def exported_folder(model: StrPath, task: str | None = None) -> Path:
+def exported_folder(model: StrPath, task: str | None = None, revision: str | None = None) -> Path:
     """`model` itself, if it is exported. Without `task`, a checkpoint gets the one it declares.
 
     A checkpoint's folder is exported again when it changes. A hub name is not looked up again.
@@ -26,13 +26,13 @@ def exported_folder(model: StrPath, task: str | None = None) -> Path:
 
         before = _state(name)
         log.info(f"Exporting {model} into the cache, once")
-        manifest = read_manifest(export_model(model, folder, task=task))
+        manifest = read_manifest(export_model(model, folder, task=task, revision=revision))
         return {"task": manifest.task, "sources": {name: before} | _states([manifest.base])}
 
     def is_current(entry: Entry) -> bool:
         return bool(entry.facts["sources"] == _states(list(entry.facts["sources"])))
 
-    return cached(name, ["export", name, task], export, is_current).folder
+    return cached(name, ["export", name, task, revision], export, is_current).folder
 
 
 def _states(names: list[str | None]) -> dict[str, Any]:

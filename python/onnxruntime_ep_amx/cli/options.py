@@ -10,6 +10,14 @@ from onnxruntime_ep_amx.jobs import formats
 Model = Annotated[
     str, Argument(metavar="MODEL", help="An exported folder, or a checkpoint's folder or hub name.")
 ]
+Revision = Annotated[
+    str | None,
+    Option(
+        metavar="REF",
+        help="A hub model's branch, tag or commit.",
+        show_default="the one that was first used",
+    ),
+]
 OutputFolder = Annotated[
     Path, Option("--output", "-o", metavar="DIR", help="The folder to write or replace.")
 ]
