@@ -30,11 +30,14 @@ class Limits:
 
 
 class Refusal(Exception):
-    """An error with a status of its own. An `AmxError` is a 422, and a `RunError` a 424."""
+    """An error with a status of its own. An `AmxError` is a 422, and a `RunError` a 424.
 
-    def __init__(self, status: HTTPStatus, message: str) -> None:
+    `code` is what a client acts on, such as OpenAI's `context_length_exceeded`.
+    """
+
+    def __init__(self, status: HTTPStatus, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
 
 
 def as_refusal(error: Exception) -> Refusal:
