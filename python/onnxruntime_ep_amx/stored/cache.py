@@ -1,41 +1,50 @@
 """Folders that were made without being asked for, and are kept for the next time.
 
-An entry is whole once its record is written, which names the size of each of its files. Making one
-takes a lock, so that of several processes one works and the others wait.
+An entry is whole while its files have the digests that its record names. Making one takes a lock,
+so that of several processes one works and the others wait.
 """
 
 import fcntl
-import hashlib
+import functools
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxruntime_ep_amx.messages import AmxError, RunError
+from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.stored.checksums import digest, forget_digest
 from onnxruntime_ep_amx.stored.folder import read_json
+from onnxruntime_ep_amx.stored.notes import NOTES as NOTES
+from onnxruntime_ep_amx.stored.notes import cache_folder as cache_folder
+from onnxruntime_ep_amx.stored.notes import key_digest
 
 _RECORD = "cached.json"
-NOTES = ".notes"  # A folder of what is known about source files, such as their digests.
 
 
 class Entry(NamedTuple):
     folder: Path
     name: str  # What it was made from.
     facts: dict[str, Any]  # Whatever its maker wants to know later.
+    release: str  # That made it. Empty for 0.2.0, whose records name none.
+    digests: dict[str, str]
 
     @property
     def size(self) -> int:
-        return sum(_sizes(self.folder).values())
+        return sum(file.stat().st_size for file in self.folder.iterdir())
 
+    def is_usable(self) -> bool:
+        """Each release has entries of its own, since it may correct what an earlier one made."""
+        return self.release == _release() and self.is_whole()
 
-def cache_folder() -> Path:
-    home = os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "onnxruntime-ep-amx", "models").absolute()
+    def is_whole(self) -> bool:
+        try:
+            return all(digest(self.folder / name) == each for name, each in self.digests.items())
+        except OSError:
+            return False
 
 
 def cached(
@@ -43,37 +52,50 @@ def cached(
     key: object,
     make: Callable[[Path], dict[str, Any]],
     is_current: Callable[[Entry], bool] = lambda _: True,
+    is_superseded: Callable[[Entry], bool] = lambda _: False,
 ) -> Entry:
     """The entry for `key`. If there is no good one, `make` writes that folder and gives its facts.
 
-    Each release has entries of its own, since it may correct what an earlier one made.
+    A new entry takes the place of others of its name: those of earlier releases, those that are
+    damaged, and those for which `is_superseded` holds.
     """
-    digest = hashlib.sha256(json.dumps([version("onnxruntime-ep-amx"), key]).encode()).hexdigest()
-    title = re.sub(r"[^A-Za-z0-9]+", "-", Path(name).name).strip("-")[:64]
-    folder = cache_folder() / f"{title}-{digest[:20]}"
-    if (entry := _read(folder)) and is_current(entry):
+    folder = place_for(name, [_release(), key])
+
+    def good_entry() -> Entry | None:
+        entry = _read(folder)
+        return entry if entry and entry.is_usable() and is_current(entry) else None
+
+    if entry := good_entry():
         return entry
-    try:
-        with _locked(folder):
-            if (entry := _read(folder)) and is_current(entry):
-                return entry
-            _delete(folder)
-            facts = make(folder)
-            folder.mkdir(exist_ok=True)
-            record = {"name": name, "facts": facts, "sizes": _sizes(folder)}
-            (folder / _RECORD).write_text(json.dumps(record))
-    except OSError as error:
-        raise RunError(f"Cannot write to the cache (XDG_CACHE_HOME moves it): {error}") from error
-    return Entry(folder, name, facts)
+    with locked(folder):
+        if entry := good_entry():
+            return entry
+        entry = _make(folder, name, make)
+    for other in entries(name):
+        if other.release == _release():
+            is_dead = other.folder != folder and (is_superseded(other) or not other.is_whole())
+        else:
+            is_dead = _numbers(other.release) < _numbers(_release())
+        if is_dead:
+            with suppress(RunError):  # It may be another user's.
+                remove(other.folder)
+    return entry
 
 
-def entries() -> list[Entry]:
-    return list(filter(None, map(_read, sorted(cache_folder().glob("[!.]*")))))
+def entries(name: str | None = None) -> list[Entry]:
+    """Those of every release, whole or not."""
+    folders = cache_folder().glob("[!.]*" if name is None else f"{_title(name)}-*")
+    found = filter(None, map(_read, sorted(folders)))
+    return [entry for entry in found if name in (None, entry.name)]
+
+
+def place_for(name: str, key: object) -> Path:
+    return cache_folder() / f"{_title(name)}-{key_digest(key)[:20]}"
 
 
 def remove(folder: Path) -> None:
     """A process that has the entry open keeps running."""
-    with _locked(folder):
+    with locked(folder):
         _delete(folder)
 
 
@@ -84,29 +106,64 @@ def clear() -> None:
     shutil.rmtree(cache_folder() / NOTES, ignore_errors=True)
 
 
+@contextmanager
+def locked(place: Path) -> Iterator[None]:
+    """The lock's file stays: were it deleted, two processes could each lock one of that name."""
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with place.with_name(f".{place.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:  # Closing would not release it while a forked child lives.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+    except OSError as error:
+        raise RunError(f"Cannot write to the cache (XDG_CACHE_HOME moves it): {error}") from error
+
+
+def _make(folder: Path, name: str, make: Callable[[Path], dict[str, Any]]) -> Entry:
+    if (old := _read(folder)) and not old.is_whole():
+        log.warning(f"The cache's copy of {name} is damaged, and is made again")
+    _delete(folder)
+    try:
+        facts = make(folder)
+        folder.mkdir(exist_ok=True)
+        digests = {file.name: digest(file) for file in sorted(folder.iterdir())}
+        record = {"name": name, "facts": facts, "release": _release(), "digests": digests}
+        (folder / _RECORD).write_text(json.dumps(record))
+    except BaseException:
+        _delete(folder)  # A disk that this has filled is given back its space.
+        raise
+    return Entry(folder, name, facts, _release(), digests)
+
+
 def _read(folder: Path) -> Entry | None:
     try:
         record = read_json(folder / _RECORD)
-        whole = record["sizes"] == _sizes(folder)
-        return Entry(folder, record["name"], record["facts"]) if whole else None
-    except (AmxError, KeyError, OSError):
+        release, digests = str(record.get("release", "")), {}
+        if release == _release():
+            digests = dict(record["digests"])
+        return Entry(folder, record["name"], dict(record["facts"]), release, digests)
+    except (AmxError, KeyError, TypeError, ValueError):
         return None
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in folder.iterdir() if file.name != _RECORD}
-
-
 def _delete(folder: Path) -> None:
+    for file in folder.glob("*"):
+        forget_digest(file)
     for path in (folder, *folder.parent.glob(f".{folder.name}.*-partial")):
         if path.exists():
             shutil.rmtree(path)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock's file stays: were it deleted, two processes could each lock one of that name."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _title(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", Path(name).name).strip("-")[:64]
+
+
+@functools.cache
+def _release() -> str:
+    return version("onnxruntime-ep-amx")
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)[:3]]

@@ -26,7 +26,7 @@ def print_inspection(
     source: Path, batch: int, tokens: int, every_node: bool, threads: int | None
 ) -> None:
     file = find_model(source)
-    check_weights(file.parent)
+    check_weights(file.parent, reread=True)
     threads = threads or default_threads()
     graph = load_model(file).graph
     _print_signature(graph)
