@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from typing import NamedTuple
 
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+
+from onnxruntime_ep_amx.serving.listening import Server
 
 PATIENCE = 300  # Seconds. Only a failing test waits so long.
 
@@ -61,7 +62,7 @@ def receive(connection):
 @contextmanager
 def listening(app):
     with socket.create_server(("127.0.0.1", 0)) as bound, ThreadPoolExecutor(1) as thread:
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        server = Server(app)
         running = thread.submit(server.run, [bound])
         try:
             yield Client(bound.getsockname()[1])

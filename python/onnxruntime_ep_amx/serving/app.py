@@ -21,10 +21,11 @@ def create_app(
     models: StrPath | Iterable[StrPath],
     *,
     api_key: str | None = None,
+    allowed_hosts: str | Iterable[str] = (),
     threads: int | None = None,
     max_tokens: int | None = None,
     special_tokens: bool = False,
-    kv_cache_mb: float = DEFAULT_MB,
+    kv_cache_mb: float | None = None,
     **limits: int,
 ) -> "FastAPI":
     """Opens, checks and warms the models, so that the application is ready when it is returned.
@@ -33,14 +34,17 @@ def create_app(
         models: Each is an exported folder, or a checkpoint's folder or hub name, and may be
             written [NAME=][TASK:]MODEL.
         api_key: Left out, the variable ORT_AMX_API_KEY. Without either, anybody may call.
+        allowed_hosts: The names that a request's Host and Origin may have if there is no key,
+            beside loopback's. Each is NAME, *.DOMAIN or *.
         threads, max_tokens, special_tokens, kv_cache_mb: As for the task classes.
-        limits: Any of max_body_bytes, max_texts, max_requests, max_queued_tokens, max_replies and
-            batch_tokens.
+        limits: Any of max_body_bytes, max_texts, max_requests, max_queued_tokens,
+            max_queued_bytes, max_replies and batch_tokens.
     """
     with needing_the_extra():  # Here, so that this module can be imported without it.
         from fastapi import FastAPI
 
         from onnxruntime_ep_amx.serving.endpoint import Endpoint
+        from onnxruntime_ep_amx.serving.hosts import AllowedHosts
         from onnxruntime_ep_amx.serving.routes import cohere, completions, openai, status, tei
         from onnxruntime_ep_amx.serving.service import Service
 
@@ -48,6 +52,7 @@ def create_app(
     api_key = os.environ.get("ORT_AMX_API_KEY") if api_key is None else api_key
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise AmxError("The API key is empty, or has white space at an end")
+    hosts = AllowedHosts([allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)
     arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
     served = [
         ServedModel(
@@ -55,7 +60,7 @@ def create_app(
             threads=threads,
             max_tokens=max_tokens,
             special_tokens=special_tokens,
-            kv_cache_mb=kv_cache_mb,
+            kv_cache_mb=DEFAULT_MB if kv_cache_mb is None else kv_cache_mb,
             takes_turns=len(arguments) > 1,
         )
         for argument in arguments
@@ -72,7 +77,7 @@ def create_app(
     # A client that can only be given a URL names its model there.
     for prefix in ("", "/models/{served_model:path}"):
         for route in routes:
-            endpoint = Endpoint(route, service, api_key)
+            endpoint = Endpoint(route, service, api_key, hosts)
             path = (prefix + route.path).removesuffix("/") or "/"
             app.router.add_route(path, endpoint, [route.method])  # type: ignore[arg-type]
     for code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):

@@ -1,6 +1,5 @@
 """A reply that is sent as it is made, in server-sent events."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 
 import orjson
@@ -9,6 +8,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from onnxruntime_ep_amx.serving import limits
+
+# JSON may hold these as they are, and a client that uses `splitlines` takes them for line breaks.
+_ESCAPES = {each.encode(): b"\\u%04x" % ord(each) for each in "\x85\u2028\u2029"}
 
 
 class EventStream(Response):
@@ -24,12 +26,10 @@ class EventStream(Response):
 
     async def __call__(self, _scope: Scope, _receive: Receive, send: Send) -> None:
         async def send_event(data: bytes, *, is_last: bool = False) -> None:
-            message = {"body": b"data: %s\n\n" % data, "more_body": not is_last}
-            try:
-                async with asyncio.timeout(limits.CLIENT_SECONDS):
-                    await send({"type": "http.response.body", **message})
-            except OSError:  # A time-out too: a client that does not read has as good as left.
-                raise ClientDisconnect from None
+            for character, escape in _ESCAPES.items():
+                data = data.replace(character, escape)
+            event = b"data: %s\n\n" % data
+            await send({"type": "http.response.body", "body": event, "more_body": not is_last})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         last = b"[DONE]"

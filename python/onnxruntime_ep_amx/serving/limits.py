@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.running.resources import memory_limit
 
 MAX_NESTING = 32
-CLIENT_SECONDS = 30  # To send a body, and to take an event of a stream.
+MAX_HEADER_BYTES = 1 << 16
+CLIENT_SECONDS = 30  # To send a header, to send a body, and to take the next piece of a reply.
+SHUTDOWN_SECONDS = 25  # Kubernetes kills after 30.
 MAX_STOP_CHARACTERS = 512  # They are searched for at every token.
 MAX_LABEL_BYTES = 8192  # A text and all its labels run at once.
 # A query or an instruction is tokenized again for each text, so a small body could ask for much.
@@ -19,7 +22,9 @@ class Limits:
     max_body_bytes: int = 4 << 20
     max_texts: int = 2048
     max_requests: int = 256
-    max_queued_tokens: int = 1 << 20
+    # A token takes up to some 128 bytes, so each of these may take an eighth of our memory.
+    max_queued_tokens: int = min(1 << 20, memory_limit() // 8 // 128)
+    max_queued_bytes: int = min(1 << 30, memory_limit() // 8)
     max_replies: int = 16
     batch_tokens: int = 512
 

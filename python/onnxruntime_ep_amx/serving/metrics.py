@@ -39,6 +39,7 @@ class Metrics:
         )
         self.open_requests = self._gauge("open_requests", "Requests accepted and not yet answered")
         self.queued_tokens = self._gauge("queued_tokens", "The tokens of the open requests")
+        self.queued_bytes = self._gauge("queued_bytes", "Their bodies, results and replies")
         families = (
             self._histogram("queue_seconds", "The wait for a first batch", "model", _SECONDS),
             self._histogram("first_token_seconds", "The wait for a first token", "model", _SECONDS),

@@ -1,6 +1,7 @@
 """What all requests share, and one request's claim on it."""
 
 import asyncio
+from bisect import bisect
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -33,16 +34,20 @@ Encode = Callable[[Sequence[Input]], list[Encoded]]
 _TEXTS_IN_A_TURN = 32
 # One text of this size is tokenized in about the time that handing it to a thread would take.
 _SMALL_BODY_BYTES = 1024
+# Bodies below, between and above these sizes have a thread each: none waits for a far larger.
+_BODY_SIZES = (1 << 15, 1 << 19)
+_NUMBER_BYTES = 32  # A result's number: in the arrays that it passes through, and in JSON.
 
 
 class Service:
     def __init__(self, models: Sequence[ServedModel], limits: Limits) -> None:
         self.models, self.limits = models, limits
         self.metrics = Metrics({each.name: each.model.cache for each in models})
-        self.open_requests = self.queued_tokens = 0
+        self.open_requests = self.queued_tokens = self.queued_bytes = 0
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         self.metrics.queued_tokens.set_function(lambda: self.queued_tokens)
-        self.text_thread = ThreadPoolExecutor(1, "amx-texts")
+        self.metrics.queued_bytes.set_function(lambda: self.queued_bytes)
+        self.text_threads = [ThreadPoolExecutor(1, "amx-texts") for _ in (0, *_BODY_SIZES)]
         scheduler, by_model = Scheduler(), self.metrics.by_model
         self.batch_queues = {
             each: BatchQueue(each, limits.batch_tokens, scheduler, by_model[each.name])
@@ -63,9 +68,10 @@ class Call(ExitStack):
         self.service, self._model_in_path = service, model_in_path
         self.body: dict[str, Any] = {}
         self.body_bytes = 0
-        self.tokens = 0
+        self.tokens = self._bytes = 0
         self.headers: dict[str, str] = {}  # For the reply.
         self._texts = 1
+        self.callback(lambda: self.hold_bytes(-self._bytes))
 
     def admit(self) -> None:
         service = self.service
@@ -81,8 +87,8 @@ class Call(ExitStack):
         """Does work that grows with the request, off the event loop unless the request is small."""
         if self._texts == 1 and self.body_bytes <= _SMALL_BODY_BYTES:
             return function(*arguments)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self.service.text_thread, function, *arguments)
+        thread = self.service.text_threads[bisect(_BODY_SIZES, self.body_bytes)]
+        return await asyncio.get_running_loop().run_in_executor(thread, function, *arguments)
 
     def expect(self, texts: int, *repeated: object) -> None:
         """Checks the request's size. Each of `repeated` goes with every text."""
@@ -115,6 +121,10 @@ class Call(ExitStack):
     async def run(self, served: ServedModel, model: Model, rows: Sequence[Encoded]) -> list[Floats]:
         """Each row's output, once all have had their turn. `model` is a view of `served`."""
         self.reserve(len(rows) * model.label_tokens)
+        if model.task == "tag":
+            self.reserve_bytes(sum(len(row.ids) for row in rows) * model.width * 4)
+        else:
+            self.reserve_bytes(len(rows) * model.width * _NUMBER_BYTES)
         if cut := sum(row.truncated for row in rows):
             self.headers["X-Truncated-Texts"] = str(cut)
             self.service.metrics.by_model[served.name].truncated_texts.inc(cut)
@@ -142,6 +152,24 @@ class Call(ExitStack):
         if service.queued_tokens + tokens > most:
             raise overloaded(f"it has {service.queued_tokens:,} tokens (max_queued_tokens)")
         self._hold(tokens)
+
+    def reserve_bytes(self, size: int) -> None:
+        service, most = self.service, self.service.limits.max_queued_bytes
+        if self._bytes + size > most:
+            raise too_large(f"The request takes more than {most:,} bytes (max_queued_bytes)")
+        if service.queued_bytes + size > most:
+            raise overloaded(f"it holds {service.queued_bytes:,} bytes (max_queued_bytes)")
+        self.hold_bytes(size)
+
+    def hold_bytes(self, size: int) -> None:
+        """Others may be refused for them, but not this request."""
+        self._bytes += size
+        self.service.queued_bytes += size
+
+    def hold_reply(self, size: int) -> None:
+        """From here on the request holds nothing else, however long its client takes to read."""
+        self.body = {}
+        self.hold_bytes(size - self._bytes)
 
     def _hold(self, tokens: int) -> None:
         self.tokens += tokens
