@@ -2,21 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxruntime_ep_amx import graph_passes
-from onnxruntime_ep_amx.export.checkpoint import Checkpoint, open_checkpoint
+from onnxruntime_ep_amx.export.checkpoint import Checkpoint, RevisionOf, open_checkpoint
 from onnxruntime_ep_amx.export.describing.chain import UNNORMALIZED_OUTPUT
 from onnxruntime_ep_amx.export.describing.describe import describe
 from onnxruntime_ep_amx.export.describing.saved import Choices, Saved
 from onnxruntime_ep_amx.export.describing.summary import log_summary
 from onnxruntime_ep_amx.export.graph import build_model
+from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest
 from onnxruntime_ep_amx.graph_passes.weight_packing import check_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import StrPath, replacing
+from onnxruntime_ep_amx.stored.manifest import Task
 from onnxruntime_ep_amx.stored.onnx_files import interface, keep_interface, save_model
 
-__all__ = ["export_model"]
+__all__ = ["Choices", "Export", "export_model", "write_export"]
+
+
+class Export(NamedTuple):
+    folder: Path
+    sources: tuple[Source, ...]  # An adapter, and then its base.
+    declared_task: Task  # What the task is where none is chosen.
 
 
 def export_model(
@@ -56,9 +65,6 @@ def export_model(
         truncation_side: right keeps the start of a long text, and left its end.
         head_bias: Whether a decoder's score.bias applies, which transformers would drop.
     """
-    check_format(weights)
-    if weights != "bf16" and not fuse:
-        raise AmxError(f"{weights} weights need the fused graph: an unfused one is float32")
     choices = Choices(
         task=task,
         labels=labels,
@@ -69,8 +75,27 @@ def export_model(
         truncation_side=truncation_side,
         head_bias=head_bias,
     )
+    return write_export(
+        model, output_dir, choices, weights=weights, fuse=fuse, base=base, revision=revision
+    ).folder
 
-    checkpoint = open_checkpoint(model, base, revision, head_bias)
+
+def write_export(
+    model: StrPath,
+    output_dir: StrPath,
+    choices: Choices,
+    *,
+    weights: str = "bf16",
+    fuse: bool = True,
+    base: StrPath | None = None,
+    revision: str | None = None,
+    base_revision: RevisionOf | None = None,
+) -> Export:
+    """`export_model`, for a caller that must know what the folder was made from."""
+    check_format(weights)
+    if weights != "bf16" and not fuse:
+        raise AmxError(f"{weights} weights need the fused graph: an unfused one is float32")
+    checkpoint = open_checkpoint(model, base, revision, choices.head_bias, base_revision)
     described = describe(_saved(checkpoint), choices)
     head, description = described.head, described.description
     if (id := max(head.token_ids, default=0)) >= checkpoint.architecture.vocab_size:
@@ -97,9 +122,10 @@ def export_model(
             source=source.name,
             revision=source.commit,
             base=bases[0].name if bases else None,
+            base_revision=bases[0].commit if bases else None,
         )
     log_summary(description, head.names, described.notes)
-    return Path(output_dir)
+    return Export(Path(output_dir), checkpoint.sources, described.declared_task)
 
 
 def _saved(checkpoint: Checkpoint) -> Saved:

@@ -1,5 +1,6 @@
 """A checkpoint, or an adapter and its base, as one config and one set of tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,7 @@ from onnxruntime_ep_amx.stored.folder import (
 )
 
 Labelled = Literal["sequence", "token"]
+RevisionOf = Callable[[str], str | None]  # From a hub name to the revision to take, if any.
 
 _BUFFERS = ("inv_freq", "position_ids", "token_type_ids")  # Older checkpoints hold these.
 
@@ -118,11 +120,16 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: StrPath, base: StrPath | None, revision: str | None, head_bias: bool | None = None
+    model: StrPath,
+    base: StrPath | None,
+    revision: str | None,
+    head_bias: bool | None = None,
+    base_revision: RevisionOf | None = None,
 ) -> Checkpoint:
+    """`base_revision` counts for an adapter that names a base on the hub, and no revision of it."""
     source = locate(model, revision)
     if (source.folder / ADAPTER_CONFIG_FILE).exists():
-        checkpoint = _open_adapter(source, base)
+        checkpoint = _open_adapter(source, base, base_revision)
     elif base is not None:
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
     else:
@@ -163,9 +170,9 @@ def _refuse_trainer_output(source: Source) -> None:
         )
 
 
-def _open_adapter(source: Source, base: StrPath | None) -> Checkpoint:
+def _open_adapter(source: Source, base: StrPath | None, revision: RevisionOf | None) -> Checkpoint:
     options = read_adapter_options(source)
-    model = _open_model(_locate_base(options) if base is None else locate(base))
+    model = _open_model(_locate_base(options, revision) if base is None else locate(base))
     adapter = open_tensors(source, "adapter_model")
     beside = model.sources[0].folder.samefile(source.folder) and not _names_as_base(options, source)
     if beside and is_merged_into(model.tensors, adapter, model.architecture):
@@ -185,11 +192,13 @@ def _names_as_base(options: dict[str, Any], source: Source) -> bool:
     return named == source.name or Path(named).resolve() == source.folder.resolve()
 
 
-def _locate_base(options: dict[str, Any]) -> Source:
+def _locate_base(options: dict[str, Any], revision: RevisionOf | None) -> Source:
     name = options.get("base_model_name_or_path")
     if not name:
         raise AmxError("The adapter does not name its base model: give it with --base")
     try:
-        return locate(str(name), None if Path(str(name)).is_dir() else options.get("revision"))
+        if Path(name := str(name)).expanduser().is_dir():
+            return locate(name)
+        return locate(name, options.get("revision") or (revision(name) if revision else None))
     except AmxError as error:
         raise AmxError(f"Give the adapter's base model with --base: {error}") from error

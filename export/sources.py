@@ -1,6 +1,6 @@
 """Where a checkpoint's files are: in a folder, or on the hub."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
@@ -14,7 +14,7 @@ GENERATION_FILE = "generation_config.json"
 _DESCRIPTIONS = [
     *(CONFIG_FILE, GENERATION_FILE, "adapter_config.json", "value_head.safetensors"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
-    MODULE_CONFIGS,
+    *(MODULE_CONFIGS, *TOKENIZER_FILES, "vocab.txt"),
 ]
 
 
@@ -23,8 +23,12 @@ class Source:
     name: str  # The hub name, or the folder's absolute path.
     folder: Path
     commit: str | None = None  # On the hub.
+    # Glob patterns for every file that an export has read here, or has looked for.
+    wanted: set[str] = field(default_factory=lambda: set(_DESCRIPTIONS), compare=False)
 
     def download(self, *patterns: str) -> None:
+        """Comes before any file is read that `locate` does not bring."""
+        self.wanted.update(patterns)
         if self.commit is not None:
             _snapshot(self.name, self.commit, list(patterns))
 
@@ -40,7 +44,7 @@ def locate(model: StrPath, revision: str | None = None) -> Source:
     name = str(model)
     if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise AmxError(f"There is no folder {model}")
-    folder = _snapshot(name, revision, [*_DESCRIPTIONS, *TOKENIZER_FILES, "vocab.txt"])
+    folder = _snapshot(name, revision, _DESCRIPTIONS)
     return Source(name, folder, commit=folder.name)
 
 

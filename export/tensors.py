@@ -1,5 +1,6 @@
 """The tensors of safetensors files, read one at a time and only when needed."""
 
+import glob
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -43,8 +44,10 @@ class Tensor(NamedTuple):
 
 
 def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:
-    """The tensors of `stem`.safetensors, or of the shards that its index names."""
-    source.download(f"{stem}*.safetensors", f"{stem}.safetensors.index.json")
+    """The tensors of `stem`.safetensors, or of the shards that its index names.
+
+    `stem` is a path inside the source.
+    """
     tensors = {}
     for file in _files(source, stem):
         with _opened(file) as opened:
@@ -57,13 +60,14 @@ def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:
 
 
 def _files(source: Source, stem: str) -> list[Path]:
-    whole = source.folder / f"{stem}.safetensors"
-    index = source.folder / f"{stem}.safetensors.index.json"
+    whole_name, index_name = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    source.download(glob.escape(whole_name), glob.escape(index_name))
+    whole, index = source.folder / whole_name, source.folder / index_name
     if whole.exists():
         return [whole]
     if not index.exists():
         raise AmxError(
-            f"{source.name} has no {whole.name}. Pickled weights (.bin, .pt) can run code and are "
+            f"{source.name} has no {whole_name}. Pickled weights (.bin, .pt) can run code and are "
             "never read: save the model as safetensors"
         )
     weight_map = read_json(index).get("weight_map")
@@ -73,7 +77,9 @@ def _files(source: Source, stem: str) -> list[Path]:
     for shard in shards:
         if shard.name != str(shard):
             raise AmxError(f"{index} names a shard outside its folder: {shard}")
-    return [source.folder / shard for shard in shards]
+    names = [Path(stem).parent / shard for shard in shards]
+    source.download(*(glob.escape(str(name)) for name in names))
+    return [source.folder / name for name in names]
 
 
 @contextmanager

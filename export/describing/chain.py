@@ -1,5 +1,6 @@
 """The modules that sentence-transformers runs after the transformer."""
 
+import glob
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,15 +40,14 @@ class Module(NamedTuple):
     path: str
 
     def settings(self) -> Settings:
-        name = f"{self.path}/{CONFIG_FILE}"
-        if not Path(name).match(MODULE_CONFIGS):  # Those came with the model's own.
-            self.source.download(name)
+        name = Path(self.path, CONFIG_FILE)
+        if not Path("/", name).match(f"/{MODULE_CONFIGS}"):  # Those came with the model's own.
+            self.source.download(glob.escape(str(name)))
         return Settings.read(self.source.folder / name)
 
     def tensors(self, shapes: dict[str, tuple[int, ...]]) -> list[Tensor]:
-        self.source.download(f"{self.path}/model.safetensors")
         name = f"{self.source.name}/{self.path}"
-        stored = open_tensors(Source(name, self.source.folder / self.path), "model")
+        stored = open_tensors(self.source, str(Path(self.path, "model")))
         found = {key: tensor.shape for key, tensor in stored.items()}
         if found != shapes:
             raise AmxError(f"{name} holds the tensors {found}, where the model needs {shapes}")

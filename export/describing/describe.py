@@ -49,6 +49,7 @@ class Described:
     config: dict[str, Any]  # The checkpoint's, with the head that the graph has.
     tokenizer: SavedTokenizer | None
     notes: Notes
+    declared_task: Task  # What the task is where none is chosen.
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer:
@@ -70,7 +71,8 @@ class _Reader:
         self.overrides = {key: value for key in given if (value := getattr(choices, key))}
 
         declared = read_declared(saved)
-        self.task: Task = choices.task or self._default_task(declared)
+        self.declared_task = self._default_task(declared)
+        self.task: Task = choices.task or self.declared_task
         self.declared = declared if declared and self._applies(declared) else None
         arguments, lowercase = {}, False
         if self.declared:
@@ -93,7 +95,8 @@ class _Reader:
             )
         self._warn(description)
         description = replace(description, overrides=self.overrides)
-        return Described(description, head, self._config(head), self.tokenizer, self.notes)
+        config = self._config(head)
+        return Described(description, head, config, self.tokenizer, self.notes, self.declared_task)
 
     def _default_task(self, declared: Declared | None) -> Task:
         saved, choices = self.saved, self.choices
@@ -114,7 +117,7 @@ class _Reader:
         one_text = task == "embed" or "{text}" in (choices.template or "")
         if task is None or (choices.labels and one_text):
             return "classify"
-        if guessed:
+        if guessed and not choices.task:
             self.notes.guesses.append(f"the task is {task}, by the model's name. --task sets it.")
         return task
 

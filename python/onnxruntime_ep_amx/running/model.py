@@ -20,10 +20,12 @@ from onnxruntime_ep_amx.running.batching import (
 )
 from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB, Keep, KvCache, keep_for
 from onnxruntime_ep_amx.running.runtime import selected_isa
+from onnxruntime_ep_amx.running.scopes import TOKEN_MASK
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, unit_length
 from onnxruntime_ep_amx.running.scores import Floats as Floats
 from onnxruntime_ep_amx.running.sessions import open_session, warn_once
 from onnxruntime_ep_amx.running.zero_shot import ZeroShot, as_classifier, hints
+from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import (
     TOKENIZER_FILE,
     StrPath,
@@ -74,6 +76,7 @@ class Model:
         limit = manifest.token_limit
         if limit and max_tokens and max_tokens > limit:
             raise AmxError(f"max_tokens is {max_tokens}, and the model's limit is {limit}")
+        check_weights(folder)
         self.cache = KvCache(kv_cache_mb)
         # Threads that spin on after a run start the next sooner, and halve another session's speed.
         spinning = {"session.force_spinning_stop": str(int(takes_turns))}
@@ -259,8 +262,10 @@ class Model:
     def _infer(self, feed: Mapping[str, NDArray[np.int64]], keep: Keep) -> Floats:
         """One run of the session, which is the only way to its cache."""
         output: Floats
+        scoped_ids = feed["input_ids"]
+        feed = {**feed, "input_ids": scoped_ids & TOKEN_MASK}
         try:
-            with self.cache.run(keep):
+            with self.cache.run(keep, scoped_ids):
                 (output,) = self._session.run([self._output], feed)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise RunError(f"The model could not run: {error}") from error

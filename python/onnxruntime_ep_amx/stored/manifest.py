@@ -74,6 +74,7 @@ class Manifest(Description):
     source: str | None = None
     revision: str | None = None
     base: str | None = None
+    base_revision: str | None = None
     checksums: dict[str, str] = field(default_factory=dict)
 
 
@@ -118,7 +119,6 @@ def _from_format_1(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict
         **stored,
         **assumed,
         "token_limit": config.get("max_position_embeddings"),
-        "format_1_truncation": True,
         "score_function": pipeline_score_function(
             config.get("problem_type"), len(label_names(config))
         ),

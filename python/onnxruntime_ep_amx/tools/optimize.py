@@ -14,6 +14,7 @@ from onnxruntime_ep_amx.graph_passes.checks import check_valid, distances
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import (
     CONFIG_FILE,
     MANIFEST_KEY,
@@ -52,6 +53,7 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
     # On the hub, graphs lie in onnx/, below their tokenizer and config.
     nested = path.parent.name == "onnx" and not (path.parent / CONFIG_FILE).exists()
     home = path.parent.parent if nested else path.parent
+    check_weights(home)  # Or else damage would be given new checksums.
     config = read_config(home) if (home / CONFIG_FILE).exists() else {}
     max_length = config.get("max_position_embeddings", DEFAULT_MAX_LENGTH)
     if not isinstance(max_length, int) or max_length < 1:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxruntime_ep_amx.jobs.cells import as_text
 from onnxruntime_ep_amx.jobs.header import plain_name
 from onnxruntime_ep_amx.jobs.reading import open_table
-from onnxruntime_ep_amx.jobs.rows import Row, as_text
+from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.jobs.source import Source
 from onnxruntime_ep_amx.messages import AmxError, log
@@ -74,7 +75,7 @@ def compare(
     checkpoint: str | None,
     threads: int | None,
 ) -> Comparison | ReplyComparison:
-    checksummed = check_weights(scoring.folder)
+    checksummed = check_weights(scoring.folder, reread=True)
     model = scoring.open(threads)
     if label_column and (kind := _WITHOUT_LABELS.get(model.task)):
         raise AmxError(f"{kind} has no labels to compare --label-column with")
@@ -130,9 +131,8 @@ def _origin(model: Model, checkpoint: str | None) -> Origin:
     if (source := checkpoint or manifest.source) is None:
         raise AmxError("The export does not say where it came from: name that with --checkpoint")
     revision = None if checkpoint else manifest.revision
-    return Origin(
-        source, revision, manifest.base, model.task, len(model.labels), manifest.overrides
-    )
+    base = manifest.base, manifest.base_revision
+    return Origin(source, revision, *base, model.task, len(model.labels), manifest.overrides)
 
 
 def _sample(

@@ -31,7 +31,9 @@ class Files:
         return self.nearest("tokenizer.json", "vocab.json", "vocab.txt")
 
 
-def find_files(source: str, revision: str | None, base: str | None, scratch: Path) -> Files:
+def find_files(
+    source: str, revision: str | None, base: str | None, base_revision: str | None, scratch: Path
+) -> Files:
     folder = _fetch(source, revision)
     if not (folder / _ADAPTER_CONFIG).exists():
         return Files(folder, None)
@@ -44,7 +46,7 @@ def find_files(source: str, revision: str | None, base: str | None, scratch: Pat
     options = _adapter_options(folder)
     named = options["base_model_name_or_path"]
     revision = options.get("revision") if base in (None, named) else None
-    return Files(_fetch(base or named, revision), folder)
+    return Files(_fetch(base or named, base_revision or revision), folder)
 
 
 def load_tokenizer(files: Files) -> Any:

@@ -35,6 +35,7 @@ class Origin(NamedTuple):
     source: str
     revision: str | None
     base: str | None
+    base_revision: str | None
     task: str
     labels: int
     overrides: Mapping[str, Any]
@@ -61,7 +62,9 @@ class Reference:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         try:
             with TemporaryDirectory() as scratch:
-                files = find_files(origin.source, origin.revision, origin.base, Path(scratch))
+                files = find_files(
+                    origin.source, origin.revision, origin.base, origin.base_revision, Path(scratch)
+                )
                 self._library = library = _open_library(files, origin)
         except ImportError as error:
             raise AmxError(_INSTALL) from error
