@@ -7,7 +7,7 @@ checkpoint's own library cuts them.
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,16 +15,21 @@ from typing import Any, NamedTuple, Self
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import Description
 from onnxruntime_ep_amx.text.chat import Chat, Conversation, is_conversation
+from onnxruntime_ep_amx.text.long_texts import TokenCount
 from onnxruntime_ep_amx.text.templates import FORMS, Template
-from onnxruntime_ep_amx.text.tokenizing import Span, TextTokenizer, load_tokenizer, valid_unicode
+from onnxruntime_ep_amx.text.tokenizing import (
+    CUT_WORD_TOKENS,
+    Span,
+    TextTokenizer,
+    load_tokenizer,
+    valid_unicode,
+)
 from onnxruntime_ep_amx.text.truncation import TextCutter, cut_ids, no_room
 
 Text = str | Conversation
 Input = Sequence[Text]  # One text, or a pair.
 
-_INPUTS_AT_ONCE = 1024  # The tokenizer's own results take some 100 bytes a token.
-# Clipping a text can change the tokens of its last word. This many more keep that word out.
-_CLIPPING_MARGIN = 128
+_INPUTS_AT_ONCE = 1024  # Their ids are held uncut.
 
 
 class Encoded(NamedTuple):
@@ -61,11 +66,30 @@ class _Layout(NamedTuple):
     unpooled: int
 
 
+@dataclass(eq=False, slots=True)
+class _Text:
+    """A text, and what has been found out about it."""
+
+    whole: str
+    clipped: str  # All that can reach the model, and a margin.
+    spells_special: bool = False
+    ids: list[int] | None = None  # Those of the clipped text.
+    count: TokenCount | None = None  # That of the whole.
+
+
+@dataclass
+class LastQuery:
+    """The first text of the last pair, which so is read once for all its documents."""
+
+    given: Text | None = None
+    text: _Text | None = None
+
+
 class _Draft(NamedTuple):
     """An input that is laid out, and not yet tokenized."""
 
-    pieces: Sequence[str]  # What the tokenizer gets.
-    texts: Sequence[str]  # What went into them, before any clipping.
+    pieces: Sequence[_Text]  # What the tokenizer gets.
+    texts: Sequence[_Text]  # What went into them.
     spells_special: bool
     marked: bool  # Whether the pieces may hold special tokens.
     messages: Conversation | None = None
@@ -96,7 +120,6 @@ class Encoder:
             raise AmxError(f"max_tokens must be at least 1, not {description.max_tokens}")
         self._description = description
         self._max_tokens, self._side = description.max_tokens, description.truncation_side
-        self._margin = 0 if description.format_1_truncation else _CLIPPING_MARGIN
         self._chat = Chat(description, self.tokenizer)
         self._cutter = TextCutter(self.tokenizer, self._max_tokens, self._side)
         self._template = None
@@ -112,13 +135,17 @@ class Encoder:
         inputs: Iterable[Input],
         instruction: str | None = None,
         prompt_name: str | None = None,
+        query: LastQuery | None = None,
     ) -> list[Encoded]:
-        """Each input as at most `max_tokens` ids. A `TextError` says which one is bad."""
-        layout = self._layout(instruction, prompt_name)
+        """Each input as at most `max_tokens` ids. A `TextError` says which one is bad.
+
+        Calls that differ only in their inputs may share a `query`.
+        """
+        layout, query = self._layout(instruction, prompt_name), query or LastQuery()
         encoded: list[Encoded] = []
         remaining = iter(inputs)
         while some := list(islice(remaining, _INPUTS_AT_ONCE)):
-            encoded += self._encode_some(some, layout, first=len(encoded))
+            encoded += self._encode_some(some, layout, query, first=len(encoded))
         return encoded
 
     def fixed_start(self) -> list[int]:
@@ -134,6 +161,11 @@ class Encoder:
     def needs_instruction(self) -> bool:
         takes_one = self._template is not None and self._template.takes_instruction
         return takes_one and self._description.task == "classify"
+
+    @property
+    def repeats_query(self) -> bool:
+        """Whether a query is laid out in one string with each document, and read again there."""
+        return bool(self._template or self._description.message_format)
 
     def _layout(self, instruction: str | None, prompt_name: str | None) -> _Layout:
         description, template = self._description, self._template
@@ -177,87 +209,117 @@ class Encoder:
         if not prompt:
             return 0
         frame = self.tokenizer.frames[1]
-        (ids,) = self.tokenizer.ids([prompt])
+        (ids,) = self.tokenizer.ids([self._clip(prompt)])
         if instruction is not None and frame.size + len(ids) >= self._max_tokens:
             raise no_room(self._max_tokens)
         # sentence-transformers leaves out the opening token too, and a last special one never.
         closed = frame.closing or self.tokenizer.unmark(ids[-1:]) != ids[-1:]
         return 0 if self._description.include_prompt else frame.size + len(ids) - bool(closed)
 
-    def _encode_some(self, inputs: list[Input], layout: _Layout, first: int) -> Iterator[Encoded]:
+    def _encode_some(
+        self, inputs: list[Input], layout: _Layout, query: LastQuery, first: int
+    ) -> Iterator[Encoded]:
         drafts: list[_Draft] = []
         index = 0
         try:
             for index in range(len(inputs)):
-                drafts.append(self._draft(inputs[index], layout))
-            ids = iter(self.tokenizer.ids([piece for draft in drafts for piece in draft.pieces]))
+                drafts.append(self._draft(inputs[index], layout, query))
+            new = dict.fromkeys(it for draft in drafts for it in draft.pieces if it.ids is None)
+            for piece, ids in zip(new, self.tokenizer.ids([it.clipped for it in new]), strict=True):
+                piece.ids = ids
             for index in range(len(drafts)):
-                yield self._finish(drafts[index], [next(ids) for _ in drafts[index].pieces], layout)
+                yield self._finish(drafts[index], layout)
         except AmxError as error:
             raise TextError(str(error), first + index) from error
 
-    def _draft(self, items: Input, layout: _Layout) -> _Draft:
+    def _draft(self, items: Input, layout: _Layout, query: LastQuery) -> _Draft:
         if len(items) not in self._counts:
             wanted = " or ".join("one text" if count == 1 else "a pair" for count in self._counts)
             raise AmxError(f"Each input of this model is {wanted}, but one holds {len(items)}")
-        spells, conversations = False, 0
+        conversations = 0
         for item in items:
-            if isinstance(item, str):
-                spells = spells or bool(self.tokenizer.spelling.search(item))
-            elif is_conversation(item):
-                spells, conversations = spells or self._chat.spells_special(item), conversations + 1
-            else:
+            if is_conversation(item):
+                conversations += 1
+            elif not isinstance(item, str):
                 kind = type(item).__name__
                 raise AmxError(f"A text must be a string or a list of messages, not {kind}")
+        is_chat = self._description.message_format or conversations == len(items) == 1
+        if is_chat and not layout.template:
+            return self._draft_messages(items, layout.prompt, query)
 
-        if not layout.template and (messages := self._as_messages(items, layout.prompt)):
-            formatted = self._chat.render(messages)
-            return _Draft([self._clip(formatted)], [formatted], spells, True, messages)
-        texts = [item if isinstance(item, str) else self._chat.render(item) for item in items]
-        texts[0] = layout.prompt + texts[0]
+        texts = self._texts(items, layout.prompt, query)
+        pieces = texts
+        if layout.template:
+            filled = layout.template.fill([text.clipped for text in texts], layout.instruction)
+            pieces = [_Text(filled, filled)]
         marked = bool(layout.template or layout.prompt or conversations or self._special_tokens)
-        return _Draft(self._fill([*map(self._clip, texts)], layout), texts, spells, marked)
+        return _Draft(pieces, texts, any(text.spells_special for text in texts), marked)
 
-    def _as_messages(self, items: Input, prompt: str) -> Conversation | None:
+    def _draft_messages(self, items: Input, prompt: str, query: LastQuery) -> _Draft:
         chat = self._chat
-        if len(items) == 1 and not isinstance(items[0], str):
-            messages = list(items[0])
-        elif self._description.message_format:
-            roles = ["user"] if len(items) == 1 else ["query", "document"]
-            if not all(isinstance(item, str) for item in items):
-                raise AmxError("This model lays a pair out as messages: give it two strings")
-            messages = [chat.message(r, str(text)) for r, text in zip(roles, items, strict=True)]
+        if len(items) == 1:
+            (item,) = items
+            messages = [chat.message("user", item)] if isinstance(item, str) else list(item)
+        elif all(isinstance(item, str) for item in items):
+            texts = zip(("query", "document"), self._texts(items, "", query), strict=True)
+            messages = [chat.message(role, text.clipped) for role, text in texts]
         else:
-            return None
-        return [chat.message("system", prompt), *messages] if prompt else messages
+            raise AmxError("This model lays a pair out as messages: give it two strings")
+        spells = chat.spells_special(messages)
+        messages = [chat.message("system", prompt), *messages] if prompt else messages
+        formatted = chat.render(messages)
+        return _Draft([_Text(formatted, self._clip(formatted))], [], spells, True, messages)
+
+    def _texts(self, items: Input, prompt: str, query: LastQuery) -> list[_Text]:
+        if len(items) == 1:
+            return [self._text(items[0], prompt)]
+        if query.text is None or query.given != items[0]:
+            query.given, query.text = items[0], self._text(items[0], prompt)
+        return [query.text, self._text(items[1], "")]
+
+    def _text(self, item: Text, prompt: str) -> _Text:
+        if not isinstance(item, str):
+            whole = prompt + self._chat.render(item)
+            return _Text(whole, self._clip(whole), self._chat.spells_special(item))
+        clipped = self._clip(whole := prompt + item)
+        read = item[: len(clipped)] if self._side == "right" else item[-len(clipped) :]
+        return _Text(whole, clipped, bool(self.tokenizer.spelling.search(read)))
 
     def _clip(self, text: str) -> str:
-        return self.tokenizer.clip(text, self._max_tokens + self._margin, self._side)
+        return self.tokenizer.clip(text, self._max_tokens + CUT_WORD_TOKENS, self._side)
 
-    def _fill(self, texts: Sequence[str], layout: _Layout) -> Sequence[str]:
-        return [layout.template.fill(texts, layout.instruction)] if layout.template else texts
-
-    def _finish(self, draft: _Draft, ids: list[list[int]], layout: _Layout) -> Encoded:
+    def _finish(self, draft: _Draft, layout: _Layout) -> Encoded:
+        ids = [piece.ids or [] for piece in draft.pieces]
         if draft.messages:
             return self._finish_messages(draft.messages, ids[0], draft.spells_special)
         frame = self.tokenizer.frames[len(ids)]
         ids = self._unmarked(ids) if draft.marked else ids
         room = self._max_tokens - frame.size
         truncated = sum(map(len, ids)) > room
-        if truncated and (layout.template or self._description.format_1_truncation):
-            ids = self._cut_texts(draft.texts, layout)
+        if truncated and layout.template:
+            ids = self._cut_texts(draft.texts, layout.template, layout.instruction)
         elif truncated:
             if room < len(ids):
                 raise no_room(self._max_tokens)
-            if len(ids) == 2 and min(map(len, ids)) > self._max_tokens:
-                # Clipped, they no longer tell which is the longer.
-                ids = self._unmarked(self.tokenizer.ids([*map(valid_unicode, draft.texts)]))
-            ids = cut_ids(ids, room, self._side)
+            is_longer = len(ids) == 2 and self._first_is_longer(draft.texts, ids, room)
+            ids = cut_ids(ids, room, self._side, first_is_longer=is_longer)
         typed = self._description.token_types and len(ids) == 2
         type_ids = frame.type_ids(ids) if typed else None
         return Encoded(
             frame.around(ids), truncated, draft.spells_special, type_ids, layout.unpooled
         )
+
+    def _first_is_longer(self, pair: Sequence[_Text], ids: list[list[int]], room: int) -> bool:
+        """Clipped texts no longer tell, and it decides which keeps the odd token."""
+        is_clipped = any(len(text.clipped) < len(text.whole) for text in pair)
+        if not (room % 2 and is_clipped and min(map(len, ids)) > self._max_tokens):
+            return len(ids[0]) > len(ids[1])
+        first, second = map(self._count, pair)
+        return first > second
+
+    def _count(self, text: _Text) -> TokenCount:
+        text.count = text.count or TokenCount(self.tokenizer.stretches(text.whole))
+        return text.count
 
     def _finish_messages(self, messages: Conversation, ids: list[int], spells: bool) -> Encoded:
         (kept,) = cut_ids([self.tokenizer.unmark(ids)], self._max_tokens, self._side)
@@ -271,16 +333,15 @@ class Encoder:
         self.tokenizer.frames[len(ids)].remove_from(ids)
         return ids
 
-    def _cut_texts(self, texts: Sequence[str], layout: _Layout) -> list[list[int]]:
+    def _cut_texts(
+        self, texts: Sequence[_Text], template: Template, instruction: str | None
+    ) -> list[list[int]]:
         def tokenize(kept: Sequence[str]) -> list[list[int]]:
-            return self._unmarked(self.tokenizer.ids([*self._fill(kept, layout)]))
+            return self._unmarked(self.tokenizer.ids([template.fill(kept, instruction)]))
 
         def measure(kept: Sequence[str]) -> int:
-            ids = tokenize(kept)
-            return self.tokenizer.frames[len(ids)].size + sum(map(len, ids))
+            return self.tokenizer.frames[1].size + len(tokenize(kept)[0])
 
-        texts = [self._clip(text) for text in texts]
-        if not self._description.format_1_truncation:  # So that clipping cannot show in the result.
-            texts = [self._cutter.to_limit(text) for text in texts]
-        uses = layout.template.uses if layout.template else [1, 1]
-        return tokenize(self._cutter.to_fit(texts, uses, measure))
+        # So that clipping cannot show in the result.
+        limited = [self._cutter.to_limit(text.clipped) for text in texts]
+        return tokenize(self._cutter.to_fit(limited, template.uses, measure))

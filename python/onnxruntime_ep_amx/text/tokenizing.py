@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -11,9 +11,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.text.long_texts import WINDOW, Stretch, stretches
 
 # More than most text needs, so that one look at a long text is usually enough.
 _CHARACTERS_PER_TOKEN = 8
+_CHARACTERS_AT_ONCE = 1 << 17  # The tokenizer's own results take some 100 bytes a token.
+# Cutting a text can change the tokens of the word that is cut, which are fewer than this.
+CUT_WORD_TOKENS = 128
+# Whether tokens depend on where reading began is seen on so many characters, from these starts.
+_PROBE_CHARACTERS, _PROBE_SHIFTS = 256, (0, 1, 2, 3, 5, 8)
 
 
 def load_tokenizer(file: Path) -> Tokenizer:
@@ -108,8 +114,21 @@ class TextTokenizer:
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         """With no frame. Aliases keep their own ids until `unmark`."""
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        short = (
+            encoding.ids
+            for some in _in_batches(text for text in texts if len(text) <= WINDOW)
+            for encoding in self._tokenizer.encode_batch_fast(some, add_special_tokens=False)
+        )
+        return [
+            next(short)
+            if len(text) <= WINDOW
+            else [id for stretch in self.stretches(text) for id in stretch.ids.tolist()]
+            for text in texts
+        ]
+
+    def stretches(self, text: str) -> Iterator[Stretch]:
+        """A text of any length in little memory. It is read only as far as they are asked for."""
+        yield from stretches(self._tokenizer, valid_unicode(text))
 
     def unmark(self, ids: list[int]) -> list[int]:
         return [self._real_ids.get(id, id) for id in ids]
@@ -125,7 +144,7 @@ class TextTokenizer:
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Where each token starts and ends, in characters of `text`."""
-        return list(self._tokenizer.encode(text, add_special_tokens=False).offsets)
+        return [(a, b) for stretch in self.stretches(text) for a, b in stretch.offsets.tolist()]
 
     def spans(self, texts: list[str]) -> Iterator[tuple[list[int], list[Span]]]:
         """Each text's ids, with no frame, and their spans.
@@ -149,13 +168,32 @@ class TextTokenizer:
 
     def clip(self, text: str, tokens: int, side: Side) -> str:
         """The text, or enough of its kept end to exceed `tokens`: the rest is never tokenized."""
-        size = _CHARACTERS_PER_TOKEN * tokens
-        while size < len(text):
-            kept = text[:size] if side == "right" else text[-size:]
-            if len(self.ids([valid_unicode(kept)])[0]) > tokens:
-                return kept
-            size *= 2
+        size = found = 0
+        step = min(_CHARACTERS_PER_TOKEN * max(tokens, 1), WINDOW)
+        while size + step < len(text):
+            start = size if side == "right" else len(text) - size - step
+            found += len(self.ids([valid_unicode(text[start : start + step])])[0])
+            size += step
+            if found > tokens:
+                kept = text[:size] if side == "right" else text[self._in_step(text, start) :]
+                return valid_unicode(kept)
+            found -= CUT_WORD_TOKENS
+            step = min(2 * step, WINDOW)
         return valid_unicode(text)
+
+    def _in_step(self, text: str, position: int) -> int:
+        """A start from which reading gives the whole text's tokens by `position`.
+
+        Usually any will do, but a long number or a run of one character is divided from its start.
+        """
+        start = position - _PROBE_CHARACTERS
+        if start < max(_PROBE_SHIFTS):
+            return 0
+        probes = [valid_unicode(text[start - shift : position]) for shift in _PROBE_SHIFTS]
+        if len({tuple(ids[-3:]) for ids in self.ids(probes)}) == 1:
+            return start
+        reaching = (it for it in self.stretches(text) if it.window.stop >= position)
+        return next(reaching).window.start
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
@@ -169,6 +207,17 @@ def valid_unicode(text: str) -> str:
     except UnicodeEncodeError as error:
         raise AmxError(f"A text is not valid Unicode: it holds {text[error.start]!a}") from error
     return text
+
+
+def _in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = list[str](), 0
+    for text in texts:
+        if size + len(text) > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    yield batch
 
 
 def _alias(token: AddedToken, spelling: str) -> AddedToken:

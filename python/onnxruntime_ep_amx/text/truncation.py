@@ -7,12 +7,13 @@ from onnxruntime_ep_amx.stored.manifest import Side
 from onnxruntime_ep_amx.text.tokenizing import TextTokenizer
 
 
-def cut_ids(texts: Sequence[list[int]], room: int, side: Side) -> list[list[int]]:
+def cut_ids(
+    texts: Sequence[list[int]], room: int, side: Side, *, first_is_longer: bool = False
+) -> list[list[int]]:
     """The longer of a pair is cut first, and keeps the odd token if both are cut."""
     counts = [room]
     if len(texts) == 2:
         shorter = min(*map(len, texts), room // 2)
-        first_is_longer = len(texts[0]) > len(texts[1])
         counts = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
     return [
         ids[:count] if side == "right" else ids[max(len(ids) - count, 0) :]
