@@ -1,5 +1,7 @@
 """Small transformer models on CPU matrix units, inside ONNX Runtime."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
     from onnxruntime_ep_amx.tasks import Reranker as Reranker
     from onnxruntime_ep_amx.tasks import TokenClassifier as TokenClassifier
     from onnxruntime_ep_amx.tools.optimize import optimize_model as optimize_model
+
+# ONNX Runtime reads this once, as it is imported. After that, only its function stops the events.
+if not os.getenv("ORT_DISABLE_TELEMETRY"):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if _onnxruntime := sys.modules.get("onnxruntime"):
+        _onnxruntime.disable_telemetry_events()
 
 # Each name's module is imported on first use, so that a server never loads the exporter.
 _MODULES = {

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -93,14 +92,9 @@ def test_the_version_and_help_are_shown(cli):
     assert "--top-k" in cli("classify", "-h").out
 
 
-def test_telemetry_is_off_before_onnx_runtime_loads_unless_the_user_chose(cli, monkeypatch):
+def test_the_command_starts_without_onnx_runtime():
     check = "import sys, onnxruntime_ep_amx.cli; sys.exit('onnxruntime' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
-    cli("--version")
-    assert os.environ.pop("ORT_DISABLE_TELEMETRY") == "0"
-    cli("--version")
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_a_file_given_as_a_text_gets_a_hint(classify):

@@ -1,7 +1,6 @@
 """`ort-amx`. A command imports what it needs when it runs, so that every command starts fast."""
 
 import io
-import os
 import sys
 from typing import Annotated
 
@@ -64,7 +63,6 @@ def _options(
 
 
 def main() -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Before any command imports it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log_to_standard_error()
