@@ -1,49 +1,157 @@
 """From the model that a user names to an exported folder, made in the cache if need be."""
 
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnxruntime_ep_amx.messages import log
-from onnxruntime_ep_amx.stored.cache import Entry, cached
+from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.stored import cache
+from onnxruntime_ep_amx.stored.cache import Entry
+from onnxruntime_ep_amx.stored.checksums import digest
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE, StrPath, is_exported, read_manifest
-
-# What an export reads. Other files in a checkpoint's folder may come and go.
-_CHECKPOINT_SUFFIXES = {".json", ".jinja", ".model", ".safetensors", ".txt"}
+from onnxruntime_ep_amx.stored.revisions import Revisions
 
 
 def exported_folder(model: StrPath, task: str | None = None, revision: str | None = None) -> Path:
     """`model` itself, if it is exported. Without `task`, a checkpoint gets the one it declares.
 
-    A checkpoint's folder is exported again when it changes. A hub name is not looked up again.
+    A checkpoint's folder is exported again when it changes. Without `revision`, a hub name keeps
+    the commit that it had on its first use, and is not looked up again.
     """
-    path = Path(model).expanduser()
+    name, path = full_name(model), Path(model).expanduser()
+    if revision is not None and path.exists():
+        raise AmxError(f"A revision applies to a model on the hub, and {model} is a folder")
     if is_exported(path) or ((path / MODEL_FILE).exists() and not any(path.glob("*.safetensors"))):
         return path  # Opening it says what is wrong, if it is not ours.
-    name = str(path.absolute()) if path.exists() else str(model)
+    if not is_on_hub(name):
+        return _Checkpoint(name).entry(task).folder
 
-    def export(folder: Path) -> dict[str, Any]:
-        from onnxruntime_ep_amx.export import export_model
+    revisions = Revisions(name)
+    if (commit := revisions.commit(revision, task)) is None:
+        from onnxruntime_ep_amx.export.sources import locate
 
-        before = _state(name)
-        log.info(f"Exporting {model} into the cache, once")
-        manifest = read_manifest(export_model(model, folder, task=task, revision=revision))
-        return {"task": manifest.task, "sources": {name: before} | _states([manifest.base])}
-
-    def is_current(entry: Entry) -> bool:
-        return bool(entry.facts["sources"] == _states(list(entry.facts["sources"])))
-
-    return cached(name, ["export", name, task, revision], export, is_current).folder
+        commit = str(locate(name, revision).commit)
+    entry = _Checkpoint(name, revision, commit).entry(task)
+    revisions.note_use(revision, commit)
+    return entry.folder
 
 
-def _states(names: list[str | None]) -> dict[str, Any]:
-    return {name: _state(name) for name in names if name}
+def full_name(model: StrPath) -> str:
+    """A hub name as it is, and a path so that it holds in any working directory."""
+    path = Path(model).expanduser()
+    return model if isinstance(model, str) and not path.exists() else str(path.absolute())
 
 
-def _state(name: str) -> dict[str, list[int]]:
-    """The size and the times of a checkpoint's files and its modules'. A hub name has none."""
-    folder = Path(name)
-    files = [*folder.glob("*"), *folder.glob("[0-9]*/*")] if folder.is_absolute() else []
-    found = {
-        file: file.stat() for file in files if file.suffix in _CHECKPOINT_SUFFIXES and file.exists()
-    }
-    return {str(file): [it.st_size, it.st_mtime_ns, it.st_ctime_ns] for file, it in found.items()}
+def is_on_hub(name: str) -> bool:
+    return not Path(name).is_absolute()
+
+
+class _Checkpoint:
+    """A folder, or one commit of a hub name, and its entries in the cache: one for each task."""
+
+    def __init__(self, name: str, revision: str | None = None, commit: str | None = None) -> None:
+        self._name, self._revision, self._commit = name, revision, commit
+
+    def entry(self, task: str | None) -> Entry:
+        if entry := self._find(task):
+            return entry
+        try:
+            # Another process may be making the same entry, and call its task by the other name.
+            with cache.locked(cache.place_for(self._name, ["exports", self._name])):
+                return self._find(task) or cache.cached(
+                    self._name,
+                    ["export", self._name, self._commit, task],
+                    lambda folder: self._export(folder, task),
+                    self._is_current,
+                    self._is_superseded,
+                )
+        except AmxError as error:
+            others = [entry for entry in self._entries() if entry.is_usable()]
+            if task or len(others) != 1:
+                raise
+            log.warning(
+                f"{self._name} is used to {others[0].facts['task']}, as it was before, since it "
+                f"cannot be exported for the task that it declares: {error}"
+            )
+            return others[0]
+
+    def _find(self, task: str | None) -> Entry | None:
+        fitting = (e for e in self._entries() if e.facts["task"] == (task or e.facts["declared"]))
+        return next(filter(Entry.is_usable, fitting), None)
+
+    def _entries(self) -> list[Entry]:
+        return list(filter(self._is_current, cache.entries(self._name)))
+
+    def _is_current(self, entry: Entry) -> bool:
+        facts = entry.facts
+        try:
+            return facts["commit"] == self._commit and all(
+                _digests(Path(each["folder"]), each["patterns"]) == each["digests"]
+                for each in facts["folders"]
+            )
+        except (KeyError, OSError):  # Another release's facts, or a file that cannot be read.
+            return False
+
+    def _is_superseded(self, entry: Entry) -> bool:
+        """Its files have changed, or its branch has moved and the name itself does not need it."""
+        commit = entry.facts.get("commit")
+        if commit == self._commit:
+            return not self._is_current(entry)
+        follows_branch = self._revision and entry.facts.get("revision") == self._revision
+        return bool(follows_branch) and commit not in Revisions(self._name).first_used.values()
+
+    def _export(self, folder: Path, task: str | None) -> dict[str, Any]:
+        from onnxruntime_ep_amx.export import Choices, write_export
+
+        self._check_available()
+        log.info(f"Exporting {self._name} into the cache, once")
+        start, bases = time.time_ns(), {}
+
+        def base_commit(name: str) -> str | None:
+            bases[name] = Revisions(name)
+            return bases[name].commit_as_base_of(self._name)
+
+        export = write_export(
+            self._name, folder, Choices(task=task), revision=self._commit, base_revision=base_commit
+        )
+        folders = []
+        for source in export.sources:
+            if source.commit is None:
+                patterns = sorted(source.wanted)
+                digests = _digests(source.folder, patterns)
+                _check_unchanged([source.folder / name for name in digests], since=start)
+                folders.append({"folder": source.name, "patterns": patterns, "digests": digests})
+            elif source.name in bases:
+                bases[source.name].note_use(None, source.commit)
+        return {
+            "task": read_manifest(folder).task,
+            "declared": export.declared_task,
+            "revision": self._revision,
+            "commit": self._commit,
+            "folders": folders,
+        }
+
+    def _check_available(self) -> None:
+        from onnxruntime_ep_amx.export.sources import locate
+
+        if self._commit and self._revision is None:
+            try:
+                locate(self._name, self._commit)
+            except AmxError as error:
+                raise AmxError(
+                    f"{error}\nIt was first used at {self._commit}. After `ort-amx cache "
+                    f"{self._name} --clear` it is the newest revision, whose results may differ"
+                ) from error
+
+
+def _digests(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    """Of the files that match. One that appears later changes the result too."""
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return {str(file.relative_to(folder)): digest(file) for file in files}
+
+
+def _check_unchanged(files: Iterable[Path], since: int) -> None:
+    for file in files:
+        if since < file.stat().st_ctime_ns <= time.time_ns():
+            raise RunError(f"{file} changed while it was being exported: try again")

@@ -1,8 +1,10 @@
 """Classifier, Reranker, Embedder, TokenClassifier and Generator: a model, used on texts."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +13,21 @@ from onnxruntime_ep_amx.generation.engine import Engine
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.reply import FinishReason, Reply
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.on_demand import exported_folder
+from onnxruntime_ep_amx.on_demand import exported_folder, full_name, is_on_hub
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
 from onnxruntime_ep_amx.running.entities import Entity
-from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB
 from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.running.tagger import Tagger, model_class
-from onnxruntime_ep_amx.stored.folder import StrPath
+from onnxruntime_ep_amx.stored.checksums import identity
+from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, StrPath
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, Text, special_tokens_warning
-from onnxruntime_ep_amx.text.spellings import Labels
+from onnxruntime_ep_amx.text.spellings import Labels, read_spellings
 
 Batch = Mapping[str, NDArray[Any]]
+ModelT = TypeVar("ModelT", bound=Model)
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,25 @@ class Completion(str):
     completion_tokens: int
 
 
-class _Task:
+class _Opened(NamedTuple):
+    model: Model
+    process: int
+    folder: Path
+    export: list[int] | None  # Which one the folder held.
+
+
+class _Task(Generic[ModelT]):
     _TASK: ClassVar[str]
 
     def __init__(
         self,
         model: StrPath | None = None,
         *,
+        revision: str | None = None,
         threads: int | None = None,
         max_tokens: int | None = None,
         special_tokens: bool = False,
-        kv_cache_mb: float = DEFAULT_MB,
+        kv_cache_mb: float | None = None,
         template: str | None = None,
         labels: Labels | None = None,
         folder: StrPath | None = None,
@@ -64,11 +76,12 @@ class _Task:
         Args:
             model: An exported folder, or else a checkpoint's folder or hub name, which is exported
                 into the cache on its first use.
+            revision: A hub model's branch, tag or commit. Left out, the one that was first used.
             threads: Left out, the CPUs that this process may use.
             max_tokens: Where texts are cut. Left out, the export's.
             special_tokens: Lets texts that you have formatted yourself spell special tokens.
             kv_cache_mb: The most memory in which a causal model keeps the starts of texts for later
-                calls. 0 turns that off.
+                calls. 0 turns that off. Left out, a quarter of the process's limit, up to 2,048.
             template: For a language model as a Classifier: a prompt that holds {text}.
             labels: The answers to that prompt: a list of names, or each name's spellings.
             folder: Another name for `model`.
@@ -76,20 +89,52 @@ class _Task:
         given = [each for each in (model, folder) if each is not None]
         if len(given) != 1:
             raise TypeError(f"{type(self).__name__} takes one model")
-        self._name = str(given[0])
+        self._name = full_name(given[0])
         if self._TASK != "classify" and not (template is None and labels is None):
             raise TypeError(f"{type(self).__name__} takes no template and no labels")
-        folder = exported_folder(given[0], self._TASK if labels is None else "generate")
-        self._model = model_class(self._TASK)(
-            folder,
-            self._TASK,
-            threads,
-            max_tokens,
-            special_tokens,
-            kv_cache_mb,
-            template=template,
-            labels=labels,
-        )
+        self._options: dict[str, Any] = {
+            "threads": threads,
+            "max_tokens": max_tokens,
+            "special_tokens": special_tokens,
+            "kv_cache_mb": kv_cache_mb,
+            "template": template,
+            "labels": None if labels is None else read_spellings(labels),
+        }
+        self._opened: _Opened | None = self._open(self._folder(revision))
+        self._commit = self.revision if is_on_hub(self._name) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the model's name, its commit and the options, and no weights."""
+        return vars(self) | {"_opened": None}
+
+    @property
+    def _model(self) -> ModelT:
+        """A copy opens it on its first use: a pool would hang on an error while it unpickles."""
+        opened = self._opened
+        if opened is None:
+            opened = self._opened = self._open(self._folder(self._commit))
+        elif opened.process != os.getpid():
+            # A forked child lacks the session's threads, and may find their locks taken. It opens
+            # its own, unless the folder no longer holds the parent's model.
+            is_there = _export_in(opened.folder) == opened.export
+            opened = self._open(opened.folder) if is_there else opened._replace(process=os.getpid())
+            self._opened = opened
+        return cast(ModelT, opened.model)
+
+    def _folder(self, revision: str | None) -> Path:
+        task = self._TASK if self._options["labels"] is None else "generate"
+        return exported_folder(self._name, task, revision)
+
+    def _open(self, folder: Path) -> _Opened:
+        export = _export_in(folder)
+        given = {name: value for name, value in self._options.items() if value is not None}
+        model = model_class(self._TASK)(folder, self._TASK, **given)
+        return _Opened(model, os.getpid(), folder, export)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that the model was exported from, if it came from the hub."""
+        return self._model.manifest.revision
 
     @property
     def labels(self) -> list[str]:
@@ -119,22 +164,21 @@ class _Task:
         encoded = self._model.encode(inputs, instruction, prompt_name)
         if spelling := sum(row.spells_special for row in encoded):
             log.warning(special_tokens_warning(spelling, len(encoded)))
+        if cut := sum(row.truncated for row in encoded):
+            log.warning(f"{cut} of {len(encoded)} texts were truncated to {self.max_tokens} tokens")
         return encoded
 
     def _run(
         self, inputs: Iterable[Input], instruction: str | None, prompt_name: str | None = None
     ) -> Floats:
-        encoded = self._encode(inputs, instruction, prompt_name)
-        if cut := sum(row.truncated for row in encoded):
-            log.warning(f"{cut} of {len(encoded)} texts were truncated to {self.max_tokens} tokens")
-        return self._model.run(encoded)
+        return self._model.run(self._encode(inputs, instruction, prompt_name))
 
     def _extend(self, batch: Batch, scores: Floats) -> Batch:
         names = self._model.column_names(beside=list(batch))
         return {**batch, **dict(zip(names, self._model.columns(scores), strict=True))}
 
 
-class Classifier(_Task):
+class Classifier(_Task[Model]):
     """Labels texts, pairs of texts or conversations."""
 
     _TASK = "classify"
@@ -166,7 +210,7 @@ class Classifier(_Task):
         return self._extend(batch, self._model.scores(logits))
 
 
-class Reranker(_Task):
+class Reranker(_Task[Model]):
     """Scores how well documents answer a query."""
 
     _TASK = "rerank"
@@ -197,7 +241,7 @@ class Reranker(_Task):
         return self._extend(batch, self._model.scores(self._run(pairs, instruction), raw=raw))
 
 
-class Embedder(_Task):
+class Embedder(_Task[Model]):
     """Turns texts into vectors."""
 
     _TASK = "embed"
@@ -238,11 +282,10 @@ class Embedder(_Task):
         return self._extend(batch, vectors)
 
 
-class TokenClassifier(_Task):
+class TokenClassifier(_Task[Tagger]):
     """Finds entities. A text longer than `max_tokens` is covered in overlapping windows."""
 
     _TASK = "tag"
-    _model: Tagger
 
     def predict(self, texts: Iterable[str]) -> list[list[Entity]]:
         return self._model.entities(self._encode(([text] for text in _listed(texts)), None))
@@ -254,11 +297,10 @@ class TokenClassifier(_Task):
         return {**batch, name: np.fromiter(found, object)}
 
 
-class Generator(_Task):
+class Generator(_Task[LanguageModel]):
     """Continues a text, or answers a conversation. Both share `max_tokens` with the reply."""
 
     _TASK = "generate"
-    _model: LanguageModel
 
     def generate(
         self,
@@ -317,6 +359,11 @@ class Generator(_Task):
             can_chat = self._model.manifest.chat_template is not None
             hint = ". To have it answered, pass it as a conversation (--chat)" if can_chat else ""
             log.warning(f"The model ends the text right after the prompt{hint}")
+
+
+def _export_in(folder: Path) -> list[int] | None:
+    config = folder / CONFIG_FILE
+    return identity(config.stat()) if config.exists() else None
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,8 @@
 """A checkpoint in place of an exported folder."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,23 +14,20 @@ import pytest
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx import export
 from onnxruntime_ep_amx.stored import cache
-from tests.support.checkpoints import edit_config, make_checkpoint
+from tests.support.checkpoints import declare_mean_pooling, edit_config, make_checkpoint
 
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
 def exports(monkeypatch):
-    calls, export_model = [], export.export_model
+    calls, write_export = [], export.write_export
 
     def counting(*arguments, **options):
         calls.append(arguments)
-        return export_model(*arguments, **options)
+        return write_export(*arguments, **options)
 
-    monkeypatch.setattr(export, "export_model", counting)
+    monkeypatch.setattr(export, "write_export", counting)
     return calls
 
 
@@ -48,6 +47,59 @@ def test_it_is_exported_once_and_again_when_it_changes(checkpoint, tmp_path, exp
     assert changed != first
     assert changed == amx.Classifier(amx.export_model(checkpoint, tmp_path / "out")).predict("good")
     assert len(cache.entries()) == 1
+
+
+def test_files_are_watched_wherever_they_lie_and_whether_or_not_they_were_there(tmp_path, exports):
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", "bert", "none")
+    declare_mean_pooling(checkpoint)
+    (checkpoint / "1_Pooling").rename(checkpoint / "pooling[1]")
+    modules = checkpoint / "modules.json"
+    modules.write_text(modules.read_text().replace("1_Pooling", "pooling[1]"))
+    added = checkpoint / "config_sentence_transformers.json"
+    prompts = json.dumps({"prompts": {"query": "Query: "}, "default_prompt_name": "query"})
+    before = amx.Embedder(checkpoint).encode("the movie was good")
+    for change in (
+        lambda: edit_config(checkpoint, "pooling[1]/config.json", pooling_mode="cls"),
+        lambda: added.write_text(prompts),
+        added.unlink,
+    ):
+        change()
+        after = amx.Embedder(checkpoint).encode("the movie was good")
+        assert not np.array_equal(after, before)
+        fresh = amx.export_model(checkpoint, tmp_path / "out")
+        assert np.array_equal(after, amx.Embedder(fresh).encode("the movie was good"))
+        before = after
+    assert len(cache.entries()) == 1
+
+
+def test_a_copy_of_the_same_bytes_is_no_change(checkpoint, tmp_path, exports):
+    """As when an image's layers are unpacked."""
+    expected = amx.Classifier(checkpoint).predict("good")
+    for folder in (checkpoint, tmp_path / "cache"):
+        shutil.copytree(folder.rename(tmp_path / f"old-{folder.name}"), folder)
+    (checkpoint / "eval_results.json").write_text("{}")
+    assert amx.Classifier(checkpoint).predict("good") == expected
+    assert len(exports) == 1
+
+
+def test_a_change_during_the_export_leaves_no_entry(checkpoint, monkeypatch):
+    save_model = export.save_model
+
+    def save_as_training_goes_on(*arguments):
+        make_checkpoint(checkpoint, "bert", seed=1)
+        return save_model(*arguments)
+
+    monkeypatch.setattr(export, "save_model", save_as_training_goes_on)
+    with pytest.raises(RuntimeError, match="changed while it was being exported"):
+        amx.Classifier(checkpoint)
+    assert cache.entries() == []
+
+
+def test_a_change_removes_the_entries_of_other_tasks(checkpoint):
+    amx.Embedder(checkpoint)
+    edit_config(checkpoint, layer_norm_eps=1e-3)
+    amx.Classifier(checkpoint)
+    assert [entry.facts["task"] for entry in cache.entries()] == ["classify"]
 
 
 def test_each_task_has_an_entry_of_its_own(checkpoint):

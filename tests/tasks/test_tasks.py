@@ -112,10 +112,13 @@ def test_a_text_gets_the_same_bits_alone_in_any_batch_and_on_any_thread(exported
 def test_a_cut_is_reported(exported, capsys):
     texts = ["good", "good " * 600]
     folder = exported("prompted").folder
-    assert [each.truncated for each in amx.Classifier(folder).predict(texts)] == [False, True]
+    predictions = amx.Classifier(folder, max_tokens=512).predict(texts)
+    assert [each.truncated for each in predictions] == [False, True]
     assert not amx.Classifier(folder, max_tokens=1000).predict(texts)[1].truncated
-    amx.Embedder(exported("embedder").folder, max_tokens=8).encode(texts)
-    assert "1 of 2 texts were truncated to 8 tokens" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("1 of 2 texts were truncated") == 1
+    amx.Embedder(exported("embedder").folder, max_tokens=8).encode(texts * 300)  # In many batches.
+    amx.Reranker(exported("one_logit").folder, max_tokens=8).score("good", texts * 300)
+    assert capsys.readouterr().err.count("300 of 600 texts were truncated to 8 tokens") == 2
 
 
 def test_a_class_says_what_it_has_loaded(exported, isa):

@@ -36,10 +36,12 @@ def classify(
     encoding: options.Encoding = "utf-8",
     quoting: options.Quoting = None,
     header_line: options.HeaderLine = None,
+    sheet: options.Sheet = None,
     mark_truncated: options.MarkTruncated = False,
     special_tokens: options.SpecialTokens = False,
     resume: options.Resume = False,
     max_tokens: options.MaxTokens = None,
+    revision: options.Revision = None,
     threads: options.Threads = None,
     kv_cache_mb: options.KvCacheMb = None,
     ray: options.Ray = None,
@@ -51,7 +53,7 @@ def classify(
     from onnxruntime_ep_amx.jobs.scoring import Scoring
     from onnxruntime_ep_amx.on_demand import exported_folder
 
-    folder = exported_folder(model, "generate" if labels else "classify")
+    folder = exported_folder(model, "generate" if labels else "classify", revision)
     extras = Extras(scores, top_k, threshold, logits, mark_truncated)
     scoring = Scoring(
         "classify",
@@ -65,7 +67,9 @@ def classify(
         kv_cache_mb=kv_cache_mb,
     )
     source = (
-        scoring.source(input, column or [], None, encoding, quoting, header_line) if input else None
+        scoring.source(input, column or [], None, encoding, quoting, header_line, sheet)
+        if input
+        else None
     )
     score_texts(
         scoring, texts, source, Destination(output, output_format, resume), Workers(threads, ray)

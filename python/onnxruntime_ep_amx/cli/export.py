@@ -41,12 +41,16 @@ def export(
     max_tokens: Annotated[
         int | None,
         Option(
-            metavar="N", help="Cut texts to fit this many.", show_default="the checkpoint's, or 512"
+            metavar="N",
+            help="Cut texts to fit this many.",
+            show_default="what the checkpoint declares",
         ),
     ] = None,
     fuse: Annotated[bool, Option(help="--no-fuse writes a graph for stock ONNX Runtime.")] = True,
     base: Annotated[str | None, Option(metavar="MODEL", help="An adapter's base model.")] = None,
-    revision: Annotated[str | None, Option(metavar="REF", help="A hub branch or commit.")] = None,
+    revision: Annotated[
+        str | None, Option(metavar="REF", help="A hub model's branch, tag or commit.")
+    ] = None,
 ) -> None:
     """Export a checkpoint, or a LoRA adapter of one."""
     from onnxruntime_ep_amx.export import export_model

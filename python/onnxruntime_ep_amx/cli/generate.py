@@ -35,20 +35,21 @@ def generate(
         int | None,
         Option(min=1, metavar="N", help="For prompt and reply.", show_default="the export's"),
     ] = None,
+    revision: options.Revision = None,
     threads: options.Threads = None,
     kv_cache_mb: options.KvCacheMb = None,
 ) -> None:
     """Continue a text, or answer a conversation."""
-    from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB
     from onnxruntime_ep_amx.tasks import Generator
 
     given = _prompt(prompt, chat, conversation)
     generator = Generator(
         model,
+        revision=revision,
         threads=threads,
         max_tokens=max_tokens,
         special_tokens=special_tokens,
-        kv_cache_mb=DEFAULT_MB if kv_cache_mb is None else kv_cache_mb,
+        kv_cache_mb=kv_cache_mb,
     )
     pieces = generator.stream(given, max_new_tokens, temperature, top_p, seed, stop)
     if sys.stdout.isatty():

@@ -11,8 +11,8 @@ from onnxruntime_ep_amx.messages import log
 
 def info(as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False) -> None:
     """Show which back end runs on this machine, and why not a better one."""
+    from onnxruntime_ep_amx.running.resources import default_threads
     from onnxruntime_ep_amx.running.runtime import get_library_path, selected_isa
-    from onnxruntime_ep_amx.running.sessions import default_threads
 
     versions = {package: version(package) for package in ("onnxruntime-ep-amx", "onnxruntime")}
     forced = bool(os.getenv("ORT_AMX_ISA"))

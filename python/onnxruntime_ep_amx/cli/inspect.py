@@ -13,6 +13,7 @@ def inspect(
     batch: Annotated[int, Option(min=1, metavar="N", help="The texts in the timed run.")] = 1,
     tokens: Annotated[int, Option(min=1, metavar="N", help="The length of each.")] = 128,
     nodes: Annotated[bool, Option("--nodes", help="List every node.")] = False,
+    revision: options.Revision = None,
     threads: options.Threads = None,
 ) -> None:
     """Show which nodes run where and why, and where a run's time goes."""
@@ -25,4 +26,5 @@ def inspect(
         or path.is_file()
         or (path.is_dir() and not any(path.glob("*.safetensors")))
     )
-    print_inspection(path if is_graph else exported_folder(model), batch, tokens, nodes, threads)
+    source = path if is_graph and revision is None else exported_folder(model, revision=revision)
+    print_inspection(source, batch, tokens, nodes, threads)

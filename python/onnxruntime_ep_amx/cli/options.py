@@ -29,7 +29,7 @@ Input = Annotated[
     Path | None,
     Option(
         metavar="FILE",
-        help="CSV, TSV, JSON Lines, Parquet or lines; a folder or pattern of them; - is stdin.",
+        help="CSV, TSV, JSON Lines, Parquet, Excel or lines; a folder or pattern; - is stdin.",
     ),
 ]
 Column = Annotated[
@@ -41,14 +41,18 @@ Columns = Annotated[
 ]
 Output = Annotated[
     Path | None,
-    Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file."),
+    Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .jsonl, .parquet or .xlsx file."),
 ]
 Encoding = Annotated[str, Option(metavar="NAME", help="The input's encoding.")]
 Quoting = Annotated[
     formats.Quoting | None, Option(help="What quotation marks mean in a CSV or TSV input.")
 ]
 HeaderLine = Annotated[
-    int | None, Option(min=1, metavar="N", help="The line of a CSV or TSV input's header.")
+    int | None, Option(min=1, metavar="N", help="The line or row of a table's header.")
+]
+Sheet = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A workbook's sheet.", show_default="the one with the column"),
 ]
 OutputFormat = Annotated[
     formats.Format | None, Option(metavar="csv|tsv|jsonl", help="For standard output.")
@@ -72,7 +76,7 @@ KvCacheMb = Annotated[
         min=0,
         metavar="N",
         help="The most memory for a causal model's key-value cache. 0 turns it off.",
-        show_default="2048",
+        show_default="a quarter of the memory allowed, up to 2048",
     ),
 ]
 Instruction = Annotated[

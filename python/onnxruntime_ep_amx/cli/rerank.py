@@ -21,10 +21,12 @@ def rerank(
     encoding: options.Encoding = "utf-8",
     quoting: options.Quoting = None,
     header_line: options.HeaderLine = None,
+    sheet: options.Sheet = None,
     mark_truncated: options.MarkTruncated = False,
     special_tokens: options.SpecialTokens = False,
     resume: options.Resume = False,
     max_tokens: options.MaxTokens = None,
+    revision: options.Revision = None,
     threads: options.Threads = None,
     kv_cache_mb: options.KvCacheMb = None,
     ray: options.Ray = None,
@@ -36,7 +38,7 @@ def rerank(
     from onnxruntime_ep_amx.jobs.scoring import Scoring
     from onnxruntime_ep_amx.on_demand import exported_folder
 
-    folder = exported_folder(model, "rerank")
+    folder = exported_folder(model, "rerank", revision)
     scoring = Scoring(
         "rerank",
         folder,
@@ -50,7 +52,7 @@ def rerank(
     )
     columns = [column] if column else []
     source = (
-        scoring.source(input, columns, query_column, encoding, quoting, header_line)
+        scoring.source(input, columns, query_column, encoding, quoting, header_line, sheet)
         if input
         else None
     )

@@ -15,12 +15,14 @@ def tag(
     encoding: options.Encoding = "utf-8",
     quoting: options.Quoting = None,
     header_line: options.HeaderLine = None,
+    sheet: options.Sheet = None,
     special_tokens: options.SpecialTokens = False,
     resume: options.Resume = False,
     max_tokens: Annotated[
         int | None,
         Option(min=1, metavar="N", help="The tokens of one window.", show_default="the export's"),
     ] = None,
+    revision: options.Revision = None,
     threads: options.Threads = None,
     ray: options.Ray = None,
 ) -> None:
@@ -30,10 +32,14 @@ def tag(
     from onnxruntime_ep_amx.jobs.scoring import Scoring
     from onnxruntime_ep_amx.on_demand import exported_folder
 
-    folder = exported_folder(model, "tag")
+    folder = exported_folder(model, "tag", revision)
     scoring = Scoring("tag", folder, max_tokens, special_tokens=special_tokens)
     columns = [column] if column else []
-    source = scoring.source(input, columns, None, encoding, quoting, header_line) if input else None
+    source = (
+        scoring.source(input, columns, None, encoding, quoting, header_line, sheet)
+        if input
+        else None
+    )
     score_texts(
         scoring, texts, source, Destination(output, output_format, resume), Workers(threads, ray)
     )

@@ -1,20 +1,20 @@
-from onnxruntime_ep_amx.cli.options import Model, Threads
+from onnxruntime_ep_amx.cli.options import Model, Revision, Threads
 
 
-def tune(model: Model, threads: Threads = None) -> None:
+def tune(model: Model, revision: Revision = None, threads: Threads = None) -> None:
     """Find the fastest cache blocking for a model on this CPU. Results do not change."""
     from rich.console import Console
     from rich.progress import track
 
     from onnxruntime_ep_amx.messages import log
     from onnxruntime_ep_amx.on_demand import exported_folder
+    from onnxruntime_ep_amx.running.resources import default_threads
     from onnxruntime_ep_amx.running.runtime import selected_isa
-    from onnxruntime_ep_amx.running.sessions import default_threads
     from onnxruntime_ep_amx.tools import tuning
     from onnxruntime_ep_amx.tools.terminal import print_table
 
     gemms = track(
-        tuning.find_gemms(exported_folder(model)),
+        tuning.find_gemms(exported_folder(model, revision=revision)),
         f"Tuning {selected_isa()}",
         console=Console(stderr=True),
     )

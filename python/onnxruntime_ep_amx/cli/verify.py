@@ -39,6 +39,8 @@ def verify(
     encoding: options.Encoding = "utf-8",
     quoting: options.Quoting = None,
     header_line: options.HeaderLine = None,
+    sheet: options.Sheet = None,
+    revision: options.Revision = None,
     threads: options.Threads = None,
 ) -> None:
     """Compare an exported model with its checkpoint in its own library, on your texts."""
@@ -48,7 +50,7 @@ def verify(
     from onnxruntime_ep_amx.tools.verify.comparison import compare, tokenized_differently
     from onnxruntime_ep_amx.tools.verify.report import print_report
 
-    folder = exported_folder(model)
+    folder = exported_folder(model, revision=revision)
     scoring = Scoring(
         read_manifest(folder).task,
         folder,
@@ -56,7 +58,9 @@ def verify(
         prompt_name=prompt_name,
         special_tokens=special_tokens,
     )
-    source = scoring.source(input, column or [], query_column, encoding, quoting, header_line)
+    source = scoring.source(
+        input, column or [], query_column, encoding, quoting, header_line, sheet
+    )
     rows = rows or (20 if scoring.task == "generate" else 200)
     comparison = compare(scoring, source, label_column, rows, checkpoint, threads)
     print_report(comparison)

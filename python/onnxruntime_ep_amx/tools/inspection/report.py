@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.graph_passes.operators import optional
 from onnxruntime_ep_amx.running.provider import PROVIDER
+from onnxruntime_ep_amx.running.resources import default_threads
 from onnxruntime_ep_amx.running.runtime import selected_isa
-from onnxruntime_ep_amx.running.sessions import default_threads
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.onnx_files import find_model, load_model
 from onnxruntime_ep_amx.tools.inspection.costs import AttentionMask, Cost, total_costs
