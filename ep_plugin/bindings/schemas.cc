@@ -44,6 +44,7 @@ void bind_schemas(pybind11::module_& module) {
   module.attr("GRAPH_VERSION") = kGraphVersion;
   module.attr("MAX_RUN_TOKENS") = kMaxRunTokens;
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("TOKEN_BITS") = kTokenBits;
   module.def("operator_schemas", &operator_schemas);
 }
 

@@ -9,6 +9,7 @@
 #include <optional>
 #include <thread>
 
+#include "kernels/gate.h"
 #include "kernels/matrix.h"
 
 namespace amx {
@@ -16,6 +17,9 @@ namespace amx {
 class Executor {
  public:
   virtual ~Executor() = default;
+
+  // While it is closed, the pool's threads are left to other runs.
+  virtual const Gate& gate() const { return kAlwaysOpen; }
 
   // Calls task(0) to task(count - 1), in any order and on any thread, and rethrows what they throw.
   template <class Task>
@@ -64,7 +68,9 @@ class TaskQueue {
   TaskQueue(size_t groups, size_t group_size, size_t longest, Ends ends = kBothEnds)
       : count_(groups * group_size), group_size_(group_size), longest_(longest), ends_(ends) {}
 
+  // At a closed gate it gives nothing, so that the thread leaves.
   std::optional<Range> take() {
+    if (!gate_->is_open()) return std::nullopt;
     const bool from_front = ends_ == kFront || std::this_thread::get_id() == caller_;
     for (Left left = left_;;) {
       if (left.begin == left.end) return std::nullopt;
@@ -86,9 +92,13 @@ class TaskQueue {
   void serve(const Executor& executor, const Work& work) {
     // The pool's size is unknown. Each call beyond it finds nothing, and costs a contended line.
     static const size_t most_threads = std::max(4U, std::thread::hardware_concurrency());
-    executor.for_each(std::min(count_, most_threads), [&](size_t) {
-      if (const std::optional<Range> first = take()) work(*first);
-    });
+    gate_ = &executor.gate();
+    for (Left left = left_; left.begin < left.end; left = left_) {
+      gate_->pass();
+      executor.for_each(std::min(count_, most_threads), [&](size_t) {
+        if (const std::optional<Range> first = take()) work(*first);
+      });
+    }
   }
 
  private:
@@ -103,6 +113,7 @@ class TaskQueue {
   size_t group_size_;
   size_t longest_;
   Ends ends_;
+  const Gate* gate_ = &kAlwaysOpen;
   std::thread::id caller_ = std::this_thread::get_id();
   std::atomic<Left> left_ = Left{0, static_cast<uint32_t>(count_)};
 };

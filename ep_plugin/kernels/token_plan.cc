@@ -81,7 +81,7 @@ size_t check_row(const Batch& batch, size_t row, const PlanRules& rules) {
     }
     if (attended == 0) continue;
     check(attended == 1, "attention_mask", attended, ", and must be 0 or 1");
-    const int64_t id = batch.ids[row][column];
+    const int64_t id = rules.token_of(batch.ids[row][column]);
     check(id >= 0 && id < rules.vocab_size, "input_ids", id, ", outside the vocabulary of ",
           rules.vocab_size);
     const int64_t position = position_of(batch, row, column);
@@ -97,8 +97,8 @@ size_t check_row(const Batch& batch, size_t row, const PlanRules& rules) {
 size_t pooled_column(const Batch& batch, size_t row, const PlanRules& rules, size_t first_column) {
   if (rules.pooling == Pooling::kFirst) return first_column;
   const auto is_eligible = [&](size_t column) {
-    return batch.mask[row][column] != 0 &&
-           (rules.pooling != Pooling::kLastNotPad || batch.ids[row][column] != rules.pad_id);
+    return batch.mask[row][column] != 0 && (rules.pooling != Pooling::kLastNotPad ||
+                                            rules.token_of(batch.ids[row][column]) != rules.pad_id);
   };
   size_t column = batch.ids.columns - 1;
   while (column > first_column && !is_eligible(column)) --column;
@@ -187,6 +187,7 @@ TokenPlan plan_tokens(const Batch& batch, const PlanRules& rules, std::span<cons
     }
     plan.path_bounds.push_back(plan.paths.size());
   }
+  for (int64_t& id : plan.ids) id = rules.token_of(id);
   return plan;
 }
 

@@ -17,6 +17,9 @@ namespace amx {
 inline constexpr size_t kMaxRunTokens = 131072;
 // Past this, fp32 no longer tells one position from the next.
 inline constexpr int64_t kMaxPosition = 1 << 24;
+// The bits of an id above these can name a scope. Rows share a token, in the tree or through a
+// cache, only if their ids are equal up to there, scopes and all. No result depends on a scope.
+inline constexpr int kTokenBits = 24;
 
 enum class Pooling : uint8_t { kNone, kFirst, kLast, kLastNotPad, kMarked };
 
@@ -27,6 +30,9 @@ struct PlanRules {
   int64_t pad_id = -1;
   bool causal = true;
   bool share = true;  // Only if causal. Without it, each row's tokens are consecutive.
+  bool scoped = false;
+
+  int64_t token_of(int64_t id) const { return scoped && id > 0 ? id % (1 << kTokenBits) : id; }
 
   // Whether a token can be left out because an earlier run has kept its keys and values.
   bool can_reuse() const { return share && pooling != Pooling::kNone; }

@@ -44,6 +44,7 @@ class Registry {
 };
 
 thread_local std::optional<KvCache::Run> run_of_thread;
+thread_local std::span<const int64_t> ids_of_run;
 
 // The C functions return null, or else a message that lasts until the thread's next failure.
 template <class Work>
@@ -70,6 +71,10 @@ KvCache::Run* current_run(const KvCache* cache) {
   return run_of_thread && &run_of_thread->cache() == cache ? &*run_of_thread : nullptr;
 }
 
+std::span<const int64_t> scoped_ids(const KvCache* cache) {
+  return current_run(cache) != nullptr ? ids_of_run : std::span<const int64_t>();
+}
+
 AMX_EXPORT const char* AmxCacheCreate(uint64_t budget_bytes, uint64_t* cache) {
   return message_of([&](Registry& caches) { *cache = caches.add(budget_bytes); });
 }
@@ -89,7 +94,9 @@ AMX_EXPORT const char* AmxCacheFind(uint64_t cache, const int64_t* ids, uint64_t
 }
 
 // One run of the session, in sequential mode, goes between these two.
-AMX_EXPORT const char* AmxCacheBeginRun(uint64_t cache, Keep keep) {
+AMX_EXPORT const char* AmxCacheBeginRun(uint64_t cache, Keep keep, const int64_t* scoped_ids,
+                                        uint64_t count) {
+  ids_of_run = {scoped_ids, count};
   return message_of([&](Registry& caches) { run_of_thread.emplace(caches.at(cache), keep); });
 }
 

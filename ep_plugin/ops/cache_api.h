@@ -4,6 +4,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "kernels/kv_cache.h"
 #include "ops/ort.h"
@@ -15,5 +16,9 @@ std::shared_ptr<KvCache> cache_of_node(const OrtKernelInfo* node);
 
 // The run that this thread has begun on `cache`, or else null.
 KvCache::Run* current_run(const KvCache* cache);
+
+// That run's input_ids with their scopes (token_plan.h), if it has any. They come this way because
+// other nodes may read the graph's input too.
+std::span<const int64_t> scoped_ids(const KvCache* cache);
 
 }  // namespace amx

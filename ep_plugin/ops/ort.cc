@@ -1,6 +1,15 @@
 #include "ops/ort.h"
 
 namespace amx {
+namespace {
+
+thread_local Gate gate_of_thread;
+
+}  // namespace
+
+// For running/gate.py. Any thread may set a gate, for as long as its own thread lives.
+AMX_EXPORT Gate* AmxGateOfThread() { return &gate_of_thread; }
+AMX_EXPORT void AmxGateSet(Gate* gate, Gate::State state) { gate->set(state); }
 
 OrtStatus* init_api(const OrtApiBase* base) noexcept {
   const OrtApi* api = base->GetApi(ORT_API_VERSION);
@@ -13,6 +22,8 @@ OrtStatus* init_api(const OrtApiBase* base) noexcept {
   [[maybe_unused]] static const bool bound = (Ort::InitApi(api), true);
   return nullptr;
 }
+
+const Gate& SessionExecutor::gate() const { return gate_of_thread; }
 
 void SessionExecutor::run(size_t count, void (*call)(const void*, size_t), const void* task) const {
   FirstError error;

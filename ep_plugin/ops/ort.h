@@ -41,6 +41,9 @@ class SessionExecutor final : public Executor {
  public:
   explicit SessionExecutor(OrtKernelContext* context) : context_(context) {}
 
+  // That of the thread that runs the session.
+  const Gate& gate() const override;
+
  private:
   void run(size_t count, void (*call)(const void*, size_t), const void* task) const override;
 

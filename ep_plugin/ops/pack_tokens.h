@@ -41,7 +41,12 @@ class PackTokens {
   void compute(const Call& call) const {
     require(call.has(kLogitsMask) == (rules_.pooling == Pooling::kMarked),
             "logits_mask and the pooling 'marked' need each other");
-    const Batch batch = read_batch(call);
+    Batch batch = read_batch(call);
+    if (const std::span scoped = scoped_ids(cache_.get()); !scoped.empty()) {
+      require(scoped.size() == batch.ids.rows * batch.ids.columns,
+              "the scopes do not fit input_ids");
+      batch.ids.data = scoped.data();
+    }
     std::vector<RowStart> starts = find_row_starts(batch, rules_);
     PagePlan pages;
     TokenPlan plan;
@@ -99,6 +104,8 @@ class PackTokens {
                     .causal = attributes.flag("causal", true)};
     rules.share = attributes.flag("share", rules.causal);
     require(rules.causal || !rules.share, "rows can share tokens only under a causal mask");
+    // In any other session, a large id is the caller's mistake.
+    rules.scoped = attributes.cache() != nullptr && rules.vocab_size <= 1 << kTokenBits;
     if (rules.pooling == Pooling::kLastNotPad) rules.pad_id = attributes.get<int64_t>("pad_id");
     return rules;
   }

@@ -14,6 +14,7 @@ DOMAIN: str
 GRAPH_VERSION: int
 MAX_RUN_TOKENS: int
 PAGE_TOKENS: int
+TOKEN_BITS: int
 TUNED_ROWS: list[int]
 SLAB_ROWS: int
 

@@ -223,7 +223,11 @@ void attention(const AttentionJob& job, const Context& context) {
   const size_t kv_heads = job.heads.keys;
   const size_t group = job.heads.queries / kv_heads;
   const std::vector<Range> runs = query_runs(job, ceil_div(Scheme::kTaskLanes, group));
-  TaskQueue queue(runs.size(), kv_heads, kv_heads);
+  // A gate stops a thread only between runs of tasks, and in a long row one task is long enough.
+  constexpr int32_t kLongRow = 2048;
+  const bool has_long_row =
+      std::any_of(job.columns, job.columns + job.kv.rows, [](int32_t at) { return at > kLongRow; });
+  TaskQueue queue(runs.size(), kv_heads, has_long_row && job.q.rows > kv_heads ? 1 : kv_heads);
   queue.serve(context.executor, [&](Range first) {
     std::optional<KeyPath> path;
     const Range* run = nullptr;

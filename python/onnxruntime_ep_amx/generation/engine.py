@@ -4,7 +4,9 @@ The model is given whole rows, and its cache finds what it has computed before. 
 no keys or values, and a reply does not depend on its neighbours.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,7 +17,16 @@ from onnxruntime_ep_amx.messages import RunError
 from onnxruntime_ep_amx.running.batching import MarkedRow
 from onnxruntime_ep_amx.running.kv_cache import Keep
 from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.scopes import Scopes, with_scopes
 from onnxruntime_ep_amx.running.sessions import warn_once
+
+
+@dataclass
+class _Member:
+    scopes: Scopes
+    group: Hashable
+    pages: set[int]  # Of its prompt.
+    last_step: int = 0
 
 
 class _Work(NamedTuple):
@@ -28,18 +39,25 @@ class Engine:
     """One thread at a time may use it. Many engines may share a model."""
 
     def __init__(
-        self, model: LanguageModel, *, prefill_tokens: int = 256, guess_tokens: int = 7
+        self,
+        model: LanguageModel,
+        *,
+        prefill_tokens: int = 256,
+        guess_tokens: int = 7,
+        step_replies: int | None = None,
     ) -> None:
         """
         Args:
             prefill_tokens: The most tokens of prompts in one step, which the others must wait for.
             guess_tokens: The most guessed tokens in one step. Each further reply takes one away,
                 since rows are nearly free only while reading the weights is what takes the time.
+            step_replies: The most replies in one step. Further ones take turns with them.
         """
-        self._model, self._guess_tokens = model, guess_tokens
+        self._model, self._guess_tokens, self._step_replies = model, guess_tokens, step_replies
+        self._steps = 0
         # Without a cache, each piece would compute those before it again.
         self._prefill_tokens = prefill_tokens if model.cache.capacity else model.max_tokens
-        self._replies: dict[Reply, set[int]] = {}  # Oldest first, each with its prompt's pages.
+        self._replies: dict[Reply, _Member] = {}  # Oldest first.
         if not model.manifest.fused:
             warn_once(
                 "A model that is not fused has no key-value cache, so each step computes the "
@@ -49,9 +67,16 @@ class Engine:
     def __len__(self) -> int:
         return len(self._replies)
 
-    def add(self, prompt: Sequence[int], options: Options) -> Reply:
-        reply = Reply(self._model, prompt, options)
-        self._replies[reply] = _whole_pages(prompt)
+    def add(
+        self,
+        prompt: Sequence[int],
+        options: Options,
+        scopes: Scopes | None = None,
+        group: Hashable = None,
+    ) -> Reply:
+        """Every `group` gets room for its first reply before any gets room for its second."""
+        reply, scopes = Reply(self._model, prompt, options), scopes or {}
+        self._replies[reply] = _Member(scopes, group, _whole_pages(with_scopes(prompt, scopes)))
         return reply
 
     def cancel(self, reply: Reply) -> None:
@@ -62,7 +87,7 @@ class Engine:
 
         With `on_failure`, a reply whose own logits are at fault goes there, and only it leaves.
         """
-        running = self._fitting()
+        running = self._taking_turns()
         for reply in running:
             if reply.unread > 1 or len(reply.ids) % PAGE_TOKENS == 0:  # Once a page is enough.
                 self._skip_cached(reply)
@@ -79,14 +104,27 @@ class Engine:
                     raise
                 del replies[work.reply]
                 on_failure(work.reply, error)
-        self._replies = {each: pages for each, pages in replies.items() if not each.finish_reason}
+        self._replies = {each: its for each, its in replies.items() if not each.finish_reason}
         return deltas
 
-    def _fitting(self) -> list[Reply]:
-        """The oldest replies that the cache can hold together. More would evict each other."""
-        cache, replies = self._model.cache, list(self._replies)
+    def _taking_turns(self) -> list[Reply]:
+        """The replies of this step, in the order in which they came."""
+        ranks, sizes = dict[Reply, int](), Counter[Hashable]()
+        for reply, member in self._replies.items():
+            ranks[reply] = sizes[member.group] = sizes[member.group] + 1
+        fitting = self._fitting(sorted(ranks, key=ranks.__getitem__))
+        fitting.sort(key=lambda reply: (ranks[reply], self._replies[reply].last_step))
+        self._steps += 1
+        for reply in fitting[: self._step_replies]:
+            self._replies[reply].last_step = self._steps
+        return [reply for reply, its in self._replies.items() if its.last_step == self._steps]
+
+    def _fitting(self, replies: list[Reply]) -> list[Reply]:
+        """The first of them that the cache can hold together. More would evict each other."""
+        cache = self._model.cache
         room, held = cache.capacity, set[int]()
-        for index, (reply, pages) in enumerate(self._replies.items()):
+        for index, reply in enumerate(replies):
+            pages = self._replies[reply].pages
             room -= cache.room_for(len(reply.ids) + self._guess_tokens)
             room += PAGE_TOKENS * len(pages & held)
             held |= pages
@@ -100,7 +138,7 @@ class Engine:
     def _skip_cached(self, reply: Reply) -> None:
         """An earlier turn or a neighbour may have computed a part, or another engine evicted it."""
         cache = self._model.cache
-        cached = cache.cached(reply.ids)
+        cached = cache.cached(self._scoped(reply, reply.ids))
         if cached + PAGE_TOKENS < reply.computed and cache.stats().evicted_tokens:
             self._warn_of_cache("their tokens are computed again, which is slow")
         reply.computed = max(reply.computed, cached)
@@ -111,7 +149,8 @@ class Engine:
         for reply in decoding:
             guess = reply.guess(room)
             room -= len(guess)
-            yield _Work(reply, MarkedRow(reply.ids + guess, 1 + len(guess)), guess)
+            ids = self._scoped(reply, reply.ids + guess)
+            yield _Work(reply, MarkedRow(ids, 1 + len(guess)), guess)
 
     def _prefilling(self, running: list[Reply]) -> Iterator[_Work]:
         """Prompts share a step evenly, so that a short one never waits for a long one to end."""
@@ -120,7 +159,12 @@ class Engine:
         for index, reply in enumerate(waiting):
             if piece := min(reply.unread, -(-room // (len(waiting) - index))):
                 room, reply.computed = room - piece, reply.computed + piece
-                yield _Work(reply, MarkedRow(reply.ids[: reply.computed], 0 if reply.unread else 1))
+                ids = self._scoped(reply, reply.ids[: reply.computed])
+                yield _Work(reply, MarkedRow(ids, 0 if reply.unread else 1))
+
+    def _scoped(self, reply: Reply, ids: list[int]) -> list[int]:
+        scopes = self._replies[reply].scopes
+        return with_scopes(ids, scopes) if scopes else ids
 
     def _warn_of_cache(self, effect: str) -> None:
         warn_once(

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
@@ -75,11 +78,15 @@ class KvCache:
         return Stats(*self._counters()[1:])
 
     @contextmanager
-    def run(self, keep: Keep) -> Iterator[None]:
-        """Goes around one run of the session. If that raises, the cache keeps nothing of it."""
+    def run(self, keep: Keep, scoped_ids: NDArray[np.int64] | None = None) -> Iterator[None]:
+        """Goes around one run of the session. If that raises, the cache keeps nothing of it.
+
+        `scoped_ids` are the run's input_ids, contiguous and with their scopes.
+        """
+        ids = (0, 0) if scoped_ids is None else (scoped_ids.ctypes.data, scoped_ids.size)
         succeeded = False
         try:
-            _call("BeginRun", self._number, ctypes.c_uint8(keep))
+            _call("BeginRun", self._number, ctypes.c_uint8(keep), *map(ctypes.c_uint64, ids))
             yield
             succeeded = True
         finally:
