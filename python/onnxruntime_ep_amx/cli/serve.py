@@ -11,10 +11,11 @@ def serve(
     models: Annotated[
         list[str],
         Argument(
-            metavar="[NAME=][TASK:]MODEL...",
+            metavar="[NAME=][TASK:]MODEL[@REVISION]...",
             help="Exported folders, or checkpoints' folders or hub names.",
         ),
     ],
+    revision: options.Revision = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -69,6 +70,7 @@ def serve(
         own_name = [host] if listening.is_loopback(bound) else []
         app = create_app(
             models,
+            revision=revision,
             api_key=api_key,
             allowed_hosts=[*(allow_host or []), *own_name],
             threads=threads,

@@ -15,10 +15,18 @@ from numpy.typing import NDArray
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
+from onnxruntime_ep_amx.running.resources import memory_limit
 from onnxruntime_ep_amx.running.runtime import get_library_path
 
-DEFAULT_MB = 2048
 _MOST_MB = 2**24
+
+
+def default_mb(caches: int = 1) -> float:
+    """For each of so many caches, which together take at most a quarter of our memory."""
+    return min(2048, memory_limit() / 2**20 / 4 / caches)
+
+
+DEFAULT_MB = default_mb()
 
 
 class Keep(enum.IntEnum):

@@ -3,15 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB
+from onnxruntime_ep_amx.running.kv_cache import default_mb
 from onnxruntime_ep_amx.serving.limits import Limits
-from onnxruntime_ep_amx.serving.models import ServedModel
-from onnxruntime_ep_amx.stored.folder import StrPath
+from onnxruntime_ep_amx.serving.models import ServedModel, locate
+from onnxruntime_ep_amx.stored.folder import StrPath, read_manifest
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 def create_app(
     models: StrPath | Iterable[StrPath],
     *,
+    revision: str | None = None,
     api_key: str | None = None,
     allowed_hosts: str | Iterable[str] = (),
     threads: int | None = None,
@@ -32,11 +32,14 @@ def create_app(
 
     Args:
         models: Each is an exported folder, or a checkpoint's folder or hub name, and may be
-            written [NAME=][TASK:]MODEL.
+            written [NAME=][TASK:]MODEL[@REVISION].
+        revision: That of a lone model.
         api_key: Left out, the variable ORT_AMX_API_KEY. Without either, anybody may call.
         allowed_hosts: The names that a request's Host and Origin may have if there is no key,
             beside loopback's. Each is NAME, *.DOMAIN or *.
-        threads, max_tokens, special_tokens, kv_cache_mb: As for the task classes.
+        threads, max_tokens, special_tokens: As for the task classes.
+        kv_cache_mb: For each causal model. Left out, they share a quarter of the memory that the
+            process may use, with up to 2,048 each.
         limits: Any of max_body_bytes, max_texts, max_requests, max_queued_tokens,
             max_queued_bytes, max_replies and batch_tokens.
     """
@@ -45,7 +48,7 @@ def create_app(
 
         from onnxruntime_ep_amx.serving.endpoint import Endpoint
         from onnxruntime_ep_amx.serving.hosts import AllowedHosts
-        from onnxruntime_ep_amx.serving.routes import cohere, completions, openai, status, tei
+        from onnxruntime_ep_amx.serving.routes import table
         from onnxruntime_ep_amx.serving.service import Service
 
     checked_limits = Limits(**limits)
@@ -54,34 +57,35 @@ def create_app(
         raise AmxError("The API key is empty, or has white space at an end")
     hosts = AllowedHosts([allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)
     arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
+    if not arguments:
+        raise AmxError("The server needs a model")
+    located = locate(arguments, revision)
+    names = [each.name for each in located]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise AmxError(f"Two models are named {repeated[0]}: write one as NAME=MODEL")
+    caches = sum(read_manifest(each.folder).causal for each in located)
     served = [
         ServedModel(
-            argument,
+            each,
             threads=threads,
             max_tokens=max_tokens,
             special_tokens=special_tokens,
-            kv_cache_mb=DEFAULT_MB if kv_cache_mb is None else kv_cache_mb,
-            takes_turns=len(arguments) > 1,
+            kv_cache_mb=default_mb(max(caches, 1)) if kv_cache_mb is None else kv_cache_mb,
+            takes_turns=len(located) > 1,
         )
-        for argument in arguments
+        for each in located
     ]
-    if not served:
-        raise AmxError("The server needs a model")
-    names = [each.name for each in served]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise AmxError(f"Two models are named {repeated[0]}: write one as NAME=MODEL")
 
     app = FastAPI(title="onnxruntime-ep-amx", openapi_url=None)
     app.state.service = service = Service(served, checked_limits)
-    routes = [*status.ROUTES, *openai.ROUTES, *completions.ROUTES, *cohere.ROUTES, *tei.ROUTES]
+    paths = [(route.path, route) for route in table.ROUTES]
     # A client that can only be given a URL names its model there.
-    for prefix in ("", "/models/{served_model:path}"):
-        for route in routes:
-            endpoint = Endpoint(route, service, api_key, hosts)
-            path = (prefix + route.path).removesuffix("/") or "/"
-            app.router.add_route(path, endpoint, [route.method])  # type: ignore[arg-type]
+    paths += [(route.prefixed_path, route) for route in table.ROUTES if route.prefixed_path]
+    for path, route in paths:
+        endpoint = Endpoint(route, service, api_key, hosts)
+        app.router.add_route(path, endpoint, [route.method])  # type: ignore[arg-type]
     for code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-        app.add_exception_handler(code, partial(status.no_such_route, routes))
+        app.add_exception_handler(code, table.no_such_route)
     return app
 
 

@@ -5,10 +5,9 @@ import hashlib
 import hmac
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Any
 
 import orjson
 from fastapi import Request, Response
@@ -19,6 +18,7 @@ from onnxruntime_ep_amx.serving.bodies import parse_object, read_body
 from onnxruntime_ep_amx.serving.events import EventStream
 from onnxruntime_ep_amx.serving.hosts import AllowedHosts
 from onnxruntime_ep_amx.serving.limits import Refusal, as_refusal
+from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.sending import PIECE_BYTES, paced
 from onnxruntime_ep_amx.serving.service import Call, Service
 
@@ -27,15 +27,6 @@ _ERROR_HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
 }
-
-
-@dataclass(frozen=True)
-class Route:
-    method: Literal["GET", "POST"]
-    path: str
-    answer: Callable[[Call], Awaitable[Any]]  # Gives a Response, or else what to send as JSON.
-    error_body: Callable[[Refusal], object]
-    needs_key: bool = True
 
 
 class Endpoint:
@@ -51,7 +42,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, request = time.perf_counter(), Request(scope, receive)
         status = _CLIENT_LEFT
-        with Call(self._service, request.path_params.get("served_model")) as call:
+        with Call(self._service, request.path_params) as call:
             try:
                 response = await self._respond(request, call)
                 sending = response(scope, receive, paced(send))
@@ -86,7 +77,7 @@ class Endpoint:
             return self._refuse(as_refusal(error))
 
     def _refuse(self, refusal: Refusal) -> Response:
-        response = _json(self._route.error_body(refusal), refusal.status)
+        response = _json(self._route.error_body(refusal), self._route.status_of(refusal))
         response.headers.update(_ERROR_HEADERS.get(refusal.status, {}))
         return response
 

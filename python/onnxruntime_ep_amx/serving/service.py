@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http import HTTPStatus
@@ -37,6 +37,7 @@ _SMALL_BODY_BYTES = 1024
 # Bodies below, between and above these sizes have a thread each: none waits for a far larger.
 _BODY_SIZES = (1 << 15, 1 << 19)
 _NUMBER_BYTES = 32  # A result's number: in the arrays that it passes through, and in JSON.
+_STEP_BYTES = 448  # What a step adds to a reply, and again each token's log-probabilities.
 
 
 class Service:
@@ -63,9 +64,9 @@ class Service:
 class Call(ExitStack):
     """A request, as a route sees it. What it holds is given back when its reply has been sent."""
 
-    def __init__(self, service: Service, model_in_path: str | None) -> None:
+    def __init__(self, service: Service, path_params: Mapping[str, str]) -> None:
         super().__init__()
-        self.service, self._model_in_path = service, model_in_path
+        self.service, self.path_params = service, path_params
         self.body: dict[str, Any] = {}
         self.body_bytes = 0
         self.tokens = self._bytes = 0
@@ -81,7 +82,8 @@ class Call(ExitStack):
         self.callback(self._leave)
 
     def model(self, name: str | None, tasks: Collection[str]) -> ServedModel:
-        return choose_model(self.service.models, self._model_in_path or name or None, tasks)
+        name = self.path_params.get("served_model") or name or None
+        return choose_model(self.service.models, name, tasks)
 
     async def compute(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Does work that grows with the request, off the event loop unless the request is small."""
@@ -121,9 +123,7 @@ class Call(ExitStack):
     async def run(self, served: ServedModel, model: Model, rows: Sequence[Encoded]) -> list[Floats]:
         """Each row's output, once all have had their turn. `model` is a view of `served`."""
         self.reserve(len(rows) * model.label_tokens)
-        if model.task == "tag":
-            self.reserve_bytes(sum(len(row.ids) for row in rows) * model.width * 4)
-        else:
+        if model.task != "tag":  # A tagger runs in rounds, and reserves for one.
             self.reserve_bytes(len(rows) * model.width * _NUMBER_BYTES)
         if cut := sum(row.truncated for row in rows):
             self.headers["X-Truncated-Texts"] = str(cut)
@@ -138,11 +138,11 @@ class Call(ExitStack):
         self, served: ServedModel, prompts: Sequence[Prompt]
     ) -> AsyncIterator[Progress]:
         """The replies, step by step. What is left of them when the call ends is dropped."""
-        lane, job = self.service.reply_lanes[served], Job(prompts)
+        lane, job = self.service.reply_lanes[served], Job(prompts, self._count)
         self.callback(lane.drop, job)
         lane.add(job)
         async for progress in job.progress():
-            self._hold(progress.new_tokens)  # Others may be refused for it, but never this reply.
+            self.hold_bytes(-_unread_bytes(progress))
             yield progress
 
     def reserve(self, tokens: int) -> None:
@@ -171,6 +171,13 @@ class Call(ExitStack):
         self.body = {}
         self.hold_bytes(size - self._bytes)
 
+    def _count(self, progress: Progress) -> None:
+        """A reply under way ends only if there is no room, and it holds more than its share."""
+        limits, size = self.service.limits, _unread_bytes(progress)
+        self._hold(progress.new_tokens)
+        is_modest = self._bytes + size <= limits.max_queued_bytes // limits.max_requests
+        (self.hold_bytes if is_modest else self.reserve_bytes)(size)
+
     def _hold(self, tokens: int) -> None:
         self.tokens += tokens
         self.service.queued_tokens += tokens
@@ -178,3 +185,7 @@ class Call(ExitStack):
     def _leave(self) -> None:
         self.service.open_requests -= 1
         self.service.queued_tokens -= self.tokens
+
+
+def _unread_bytes(progress: Progress) -> int:
+    return _STEP_BYTES * (1 + len(progress.delta.tokens))

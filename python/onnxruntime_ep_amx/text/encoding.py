@@ -39,6 +39,7 @@ class Encoded(NamedTuple):
     type_ids: list[int] | None = None  # None where all are zero.
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
     spans: Sequence[Span] = ()  # For a token classifier.
+    text: str = ""  # For a token classifier, which tokenizes it window by window.
 
 
 class TextError(AmxError):

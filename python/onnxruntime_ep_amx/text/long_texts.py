@@ -22,11 +22,12 @@ _SHIFTS = 32
 class Stretch(NamedTuple):
     ids: NDArray[np.int64]
     offsets: NDArray[np.int64]  # [tokens, 2], in characters of the whole text.
+    starts_word: NDArray[np.bool_]  # Where the tokenizer's own division has a new word.
     window: range  # Read from its start, the text has these tokens too.
 
     def ending_in(self, start: int, stop: int) -> "Stretch":
-        first, last = np.searchsorted(self.offsets[:, 1], [start, stop])
-        return self._replace(ids=self.ids[first:last], offsets=self.offsets[first:last])
+        part = slice(*np.searchsorted(self.offsets[:, 1], [start, stop]))
+        return Stretch(self.ids[part], self.offsets[part], self.starts_word[part], self.window)
 
 
 def stretches(tokenizer: Tokenizer, text: str) -> Iterator[Stretch]:
@@ -37,7 +38,8 @@ def stretches(tokenizer: Tokenizer, text: str) -> Iterator[Stretch]:
         # Unlike `encode`, this lets other threads run.
         (found,) = tokenizer.encode_batch([text[start : window.stop]], add_special_tokens=False)
         offsets = np.array(found.offsets, np.int64).reshape(-1, 2) + start
-        return Stretch(np.array(found.ids, np.int64), offsets, window)
+        starts_word = np.diff(np.array(found.word_ids, np.int64), prepend=-1) != 0
+        return Stretch(np.array(found.ids, np.int64), offsets, starts_word, window)
 
     current, seam = read(0), 0
     while (window := current.window).stop < len(text):
@@ -83,5 +85,5 @@ def _take_over(earlier: Stretch, later: Stretch, seam: int, length: int) -> Stre
     """The later's tokens from the seam on. One for unknown text may have begun windows ago."""
     earlier, later = (it.ending_in(seam, length + 1) for it in (earlier, later))
     if len(earlier.ids) and len(later.ids) and earlier.offsets[0, 0] < seam:
-        later.offsets[0, 0] = earlier.offsets[0, 0]
+        later.offsets[0, 0], later.starts_word[0] = earlier.offsets[0, 0], earlier.starts_word[0]
     return later
