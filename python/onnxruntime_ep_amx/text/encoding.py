@@ -19,7 +19,6 @@ from onnxruntime_ep_amx.text.long_texts import TokenCount
 from onnxruntime_ep_amx.text.templates import FORMS, Template
 from onnxruntime_ep_amx.text.tokenizing import (
     CUT_WORD_TOKENS,
-    Span,
     TextTokenizer,
     load_tokenizer,
     valid_unicode,
@@ -38,7 +37,6 @@ class Encoded(NamedTuple):
     spells_special: bool = False  # A special token's spelling was read as ordinary characters.
     type_ids: list[int] | None = None  # None where all are zero.
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
-    spans: Sequence[Span] = ()  # For a token classifier.
     text: str = ""  # For a token classifier, which tokenizes it window by window.
 
 

@@ -32,14 +32,6 @@ def load_tokenizer(file: Path) -> Tokenizer:
     return tokenizer
 
 
-class Span(NamedTuple):
-    """Where a token lies, in characters of the caller's text."""
-
-    start: int
-    end: int
-    continues_word: bool
-
-
 class _Part(NamedTuple):
     text: int | None  # Which text goes here, or None for tokens that the tokenizer adds.
     ids: list[int]
@@ -90,6 +82,7 @@ class TextTokenizer:
     def __init__(self, tokenizer: Tokenizer, *, special_tokens: bool, never_special: bool) -> None:
         """Takes `tokenizer` over. With `never_special`, not even a template can spell one."""
         self._tokenizer = tokenizer
+        self.is_word_piece = isinstance(tokenizer.model, models.WordPiece)
         self.frames = {texts: Frame(tokenizer, texts) for texts in (1, 2)}
         every_added = tokenizer.get_added_tokens_decoder()
         added = {} if never_special else every_added
@@ -145,26 +138,6 @@ class TextTokenizer:
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Where each token starts and ends, in characters of `text`."""
         return [(a, b) for stretch in self.stretches(text) for a, b in stretch.offsets.tolist()]
-
-    def spans(self, texts: list[str]) -> Iterator[tuple[list[int], list[Span]]]:
-        """Each text's ids, with no frame, and their spans.
-
-        Words are told apart as in transformers' pipeline: a WordPiece token that is not as long as
-        its text carries the mark ##, and other tokens continue a word unless a space comes first.
-        """
-        model = self._tokenizer.model
-        is_marked = bool(getattr(model, "continuing_subword_prefix", None))
-        unknown = self._tokenizer.token_to_id(getattr(model, "unk_token", None) or "<unk>")
-        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        for text, encoding in zip(texts, encodings, strict=True):
-            ids, spans = encoding.ids, []
-            for id, token, (start, end) in zip(ids, encoding.tokens, encoding.offsets, strict=True):
-                if is_marked:
-                    continues = len(token) != end - start
-                else:
-                    continues = start > 0 and " " not in text[start - 1 : start + 1]
-                spans.append(Span(start, end, continues and id != unknown))
-            yield ids, spans
 
     def clip(self, text: str, tokens: int, side: Side) -> str:
         """The text, or enough of its kept end to exceed `tokens`: the rest is never tokenized."""
