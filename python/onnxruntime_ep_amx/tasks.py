@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
@@ -100,12 +100,13 @@ class _Task(Generic[ModelT]):
             "template": template,
             "labels": None if labels is None else read_spellings(labels),
         }
+        self._said_in_job: set[str] = set()
         self._opened: _Opened | None = self._open(self._folder(revision))
         self._commit = self.revision if is_on_hub(self._name) else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model's name, its commit and the options, and no weights."""
-        return vars(self) | {"_opened": None}
+        return vars(self) | {"_opened": None, "_said_in_job": set()}
 
     @property
     def _model(self) -> ModelT:
@@ -159,19 +160,37 @@ class _Task(Generic[ModelT]):
         return f"{len(self.labels)} labels" if self.labels else f"{self._model.width} dimensions"
 
     def _encode(
-        self, inputs: Iterable[Input], instruction: str | None, prompt_name: str | None = None
+        self,
+        inputs: Iterable[Input],
+        instruction: str | None,
+        prompt_name: str | None = None,
+        *,
+        in_job: bool = False,
     ) -> list[Encoded]:
+        """A call gives each warning once, and so does a job, which calls for every batch."""
         encoded = self._model.encode(inputs, instruction, prompt_name)
+        warnings, total = {}, len(encoded)
         if spelling := sum(row.spells_special for row in encoded):
-            log.warning(special_tokens_warning(spelling, len(encoded)))
+            warnings["special"] = special_tokens_warning(spelling, total)
         if cut := sum(row.truncated for row in encoded):
-            log.warning(f"{cut} of {len(encoded)} texts were truncated to {self.max_tokens} tokens")
+            warnings["cut"] = f"{cut} of {total} texts were truncated to {self.max_tokens} tokens"
+        for kind, warning in warnings.items():
+            if not in_job:
+                log.warning(warning)
+            elif kind not in self._said_in_job:
+                self._said_in_job.add(kind)
+                log.warning(f"In one batch, and maybe in later ones: {warning}")
         return encoded
 
     def _run(
-        self, inputs: Iterable[Input], instruction: str | None, prompt_name: str | None = None
+        self,
+        inputs: Iterable[Input],
+        instruction: str | None,
+        prompt_name: str | None = None,
+        *,
+        in_job: bool = False,
     ) -> Floats:
-        return self._model.run(self._encode(inputs, instruction, prompt_name))
+        return self._model.run(self._encode(inputs, instruction, prompt_name, in_job=in_job))
 
     def _extend(self, batch: Batch, scores: Floats) -> Batch:
         names = self._model.column_names(beside=list(batch))
@@ -206,7 +225,7 @@ class Classifier(_Task[Model]):
 
     def __call__(self, batch: Batch, column: str = "text", instruction: str | None = None) -> Batch:
         """For Ray Data's `map_batches`: adds `label` and `score`."""
-        logits = self._run(([text] for text in _listed(batch[column])), instruction)
+        logits = self._run(([text] for text in _listed(batch[column])), instruction, in_job=True)
         return self._extend(batch, self._model.scores(logits))
 
 
@@ -238,7 +257,8 @@ class Reranker(_Task[Model]):
     ) -> Batch:
         """For Ray Data's `map_batches`: adds `score`."""
         pairs = zip(_listed(batch[query_column]), _listed(batch[column]), strict=True)
-        return self._extend(batch, self._model.scores(self._run(pairs, instruction), raw=raw))
+        logits = self._run(pairs, instruction, in_job=True)
+        return self._extend(batch, self._model.scores(logits, raw=raw))
 
 
 class Embedder(_Task[Model]):
@@ -276,10 +296,9 @@ class Embedder(_Task[Model]):
         normalize: bool = True,
     ) -> Batch:
         """For Ray Data's `map_batches`: adds `embedding`."""
-        vectors = self.encode(
-            batch[column], instruction, dimensions, prompt_name=prompt_name, normalize=normalize
-        )
-        return self._extend(batch, vectors)
+        texts = ([text] for text in _listed(batch[column]))
+        vectors = self._run(texts, instruction, prompt_name, in_job=True)
+        return self._extend(batch, self._model.scores(vectors, dimensions, normalize=normalize))
 
 
 class TokenClassifier(_Task[Tagger]):
@@ -292,7 +311,8 @@ class TokenClassifier(_Task[Tagger]):
 
     def __call__(self, batch: Batch, column: str = "text") -> Batch:
         """For Ray Data's `map_batches`: adds `entities`."""
-        found = ([asdict(entity) for entity in each] for each in self.predict(batch[column]))
+        texts = self._encode(([text] for text in _listed(batch[column])), None, in_job=True)
+        found = ([asdict(entity) for entity in each] for each in self._model.entities(texts))
         (name,) = self._model.column_names(beside=list(batch))
         return {**batch, name: np.fromiter(found, object)}
 
@@ -344,9 +364,9 @@ class Generator(_Task[LanguageModel]):
         encoded = self._model.prompt(prompt)
         if encoded.spells_special:
             log.warning(special_tokens_warning(1, 1))
-        engine = Engine(self._model, prefill_tokens=TOKEN_BUDGET)
-        reply = engine.add(encoded.ids, options)
-        return reply, self._pieces(engine, reply, is_chat=not isinstance(prompt, str))
+        engine, is_chat = Engine(self._model, prefill_tokens=TOKEN_BUDGET), is_conversation(prompt)
+        reply = engine.add(encoded.ids, replace(options, is_message=is_chat))
+        return reply, self._pieces(engine, reply, is_chat=is_chat)
 
     def _pieces(self, engine: Engine, reply: Reply, *, is_chat: bool) -> Iterator[str]:
         while engine:

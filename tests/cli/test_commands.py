@@ -113,3 +113,12 @@ def test_special_tokens_are_counted_or_allowed(classify):
     assert "1 of 2 texts spell a special token" in plain.err
     assert "special" not in allowed.err
     assert plain.out != allowed.out
+
+
+def test_verify_takes_a_one_logit_model_as_the_columns_ask(cli, exported):
+    folder = exported("one_logit").folder
+    for table in ("text\ngood\n", "query,document\ngood,the movie\n"):
+        Path("in.csv").write_text(table)
+        assert "within the tolerance" in cli("verify", folder, "--input", "in.csv").out
+    Path("in.csv").write_text("question,passage\ngood,the movie\n")
+    assert "query" in cli("verify", folder, "--input", "in.csv", status=1).err

@@ -89,7 +89,7 @@ def test_an_embedder_pools_its_closing_token_though_it_is_the_pad_id(
     exported, instruction, dimensions, fuse, tolerance
 ):
     checkpoint, folder = exported("embedder", fuse)
-    prompts = [f"Instruct: {instruction}\nQuery:{text}" if instruction else text for text in TEXTS]
+    prompts = [(instruction or "") + text for text in TEXTS]
     model, rows = load_reference(checkpoint), tokenize(checkpoint, prompts)
     assert {row[-1] for row in rows} == {model.config.pad_token_id}
     expected = reference_embeddings(model, rows)[:, :dimensions]
@@ -119,6 +119,18 @@ def test_a_cut_is_reported(exported, capsys):
     amx.Embedder(exported("embedder").folder, max_tokens=8).encode(texts * 300)  # In many batches.
     amx.Reranker(exported("one_logit").folder, max_tokens=8).score("good", texts * 300)
     assert capsys.readouterr().err.count("300 of 600 texts were truncated to 8 tokens") == 2
+
+
+def test_a_job_warns_once_and_not_for_each_batch(exported, caplog):
+    texts = np.array(["good", "good <|im_end|>" * 20])
+    names = {amx.Classifier: "classifier", amx.Reranker: "one_logit", amx.Embedder: "embedder"}
+    for kind, name in names.items():
+        actor = kind(exported(name).folder, max_tokens=16)
+        caplog.clear()
+        for _ in range(3):
+            actor({"text": texts, "query": texts[:1].repeat(2), "document": texts})
+        assert len(caplog.records) == 2  # The other is about the special token.
+        assert caplog.text.count("1 of 2 texts were truncated to 16 tokens") == 1
 
 
 def test_a_class_says_what_it_has_loaded(exported, isa):

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -7,7 +6,9 @@ from onnxruntime_ep_amx.cli import options
 
 
 def optimize(
-    source: Annotated[Path, Argument(metavar="SOURCE", help="An .onnx file, or its folder.")],
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="An .onnx file, its folder, or a hub name.")
+    ],
     output: options.OutputFolder,
     weights: options.Weights = "bf16",
 ) -> None:

@@ -1,11 +1,15 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from onnxruntime_ep_amx.cli import options
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import read_manifest
+
+if TYPE_CHECKING:
+    from onnxruntime_ep_amx.jobs.source import Source
 
 
 def verify(
@@ -58,9 +62,13 @@ def verify(
         prompt_name=prompt_name,
         special_tokens=special_tokens,
     )
-    source = scoring.source(
-        input, column or [], query_column, encoding, quoting, header_line, sheet
-    )
+    reading = (input, column or [], query_column, encoding, quoting, header_line, sheet)
+    source = scoring.source(*reading)
+    if scoring.task == "rerank" and query_column is None and input.is_file() and not _fits(source):
+        # A checkpoint with one logit is exported to rerank, and may be meant to score one text.
+        classifying = replace(scoring, task="classify")
+        if _fits(texts := classifying.source(*reading)):
+            scoring, source = classifying, texts
     rows = rows or (20 if scoring.task == "generate" else 200)
     comparison = compare(scoring, source, label_column, rows, checkpoint, threads)
     print_report(comparison)
@@ -72,3 +80,14 @@ def verify(
     if not largest <= tolerance:
         raise AmxError(f"Scores differ by up to {largest:.2g}, past the tolerance of {tolerance:g}")
     print(f"\nEvery score is within the tolerance of {tolerance:g}.")
+
+
+def _fits(source: "Source") -> bool:
+    """Whether the file has the columns."""
+    from onnxruntime_ep_amx.jobs.reading import open_table
+
+    try:
+        with open_table(source):
+            return len(source.columns) <= 2
+    except AmxError:
+        return False
