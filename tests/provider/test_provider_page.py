@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from tests.support.reference import padded, random_rows
 BLOCKS = snippets("provider.md")
 SESSIONS = [code for kind, code in BLOCKS if kind == "python"]
 (PROGRAM,) = (code for kind, code in BLOCKS if kind == "cpp")
-INSPECT, BUILD_AND_RUN = (code for kind, code in BLOCKS if kind == "sh")
+INSPECT, PREPARE, BUILD_AND_RUN = (code for kind, code in BLOCKS if kind == "sh")
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
 def run(*command, **environment):
@@ -29,7 +31,7 @@ def run(*command, **environment):
 
 
 def test_no_snippet_is_missed():
-    assert len(BLOCKS) == len(SESSIONS) + 3
+    assert len(BLOCKS) == len(SESSIONS) + 4
 
 
 @pytest.mark.parametrize("folder", ["exported", "unfused"])
@@ -50,8 +52,7 @@ def test_sessions(folders, monkeypatch, folder, code):
 
 def test_inspect(folders, monkeypatch):
     monkeypatch.chdir(folders / "unfused")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    assert "input_ids [2, 64]" in run("sh", "-ec", INSPECT, PATH=path)
+    assert "input_ids [2, 64]" in run("sh", "-ec", INSPECT, PATH=PATH)
 
 
 def find_headers():
@@ -62,7 +63,7 @@ def find_headers():
     return fetched[0]
 
 
-def test_cpp_program_needs_no_python(folders, tmp_path, monkeypatch):
+def test_cpp_program_goes_from_text_to_score_without_python(tmp_path, monkeypatch):
     headers = find_headers().resolve()
     monkeypatch.chdir(tmp_path)
     (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
@@ -72,10 +73,16 @@ def test_cpp_program_needs_no_python(folders, tmp_path, monkeypatch):
     for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
         (release / "lib" / name).symlink_to(runtime)
     shutil.copy(amx.get_library_path(), tmp_path)
-    shutil.copytree(folders / "exported", "classifier")
-    Path("score.cc").write_text(PROGRAM)
-
+    Path("rerank.cc").write_text(PROGRAM)
+    install, _, prepare = PREPARE.partition("\n")
+    assert install.startswith("pip install")  # The dev extra has done that.
+    run("sh", "-ec", prepare, PATH=PATH)
     printed = run("sh", "-ec", BUILD_AND_RUN, ORT=str(release))
-    (expected,) = open_session("classifier/model.onnx").run(None, padded([[17, 42, 256]]))
-    assert list(map(float, printed.split())) == pytest.approx(expected[0], rel=1e-5)
-    assert "libpython" not in run("ldd", "score", "libonnxruntime_ep_amx.so")
+    loaded = ["rerank", "libonnxruntime_ep_amx.so", "openvino/libs/libopenvino_tokenizers.so"]
+    assert "libpython" not in run("ldd", *loaded)
+
+    query, *documents = shlex.split(BUILD_AND_RUN.splitlines()[-1])[1:]
+    awkward = ["Zürich\u2019s 北京 café 😀,\tnaïve", "", "The sky is blue, not green. " * 100]
+    printed += run("./rerank", query, *awkward, PATH="")
+    expected = amx.Reranker("reranker").score(query, documents + awkward)
+    assert list(map(float, printed.split())) == pytest.approx(expected, rel=1e-5)
