@@ -68,6 +68,8 @@ class _Checkpoint:
                 )
         except AmxError as error:
             others = [entry for entry in self._entries() if entry.is_usable()]
+            if not all(entry.is_whole() for entry in self._entries()):
+                raise RunError(f"The cache's copy of {self._name} is damaged. {error}") from error
             if task or len(others) != 1:
                 raise
             log.warning(

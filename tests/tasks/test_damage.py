@@ -77,6 +77,18 @@ def test_an_entry_is_made_again_whichever_file_is_damaged(exported, caplog):
     assert caplog.text.count("is damaged, and is made again") == 3
 
 
+def test_a_damaged_entry_that_cannot_be_made_again_is_named(exported):
+    checkpoint = exported("classifier").checkpoint
+    start_again(checkpoint)
+    for lock in cache.cache_folder().glob(".*.lock"):  # A read-only cache, even to root.
+        lock.unlink()
+        lock.mkdir()
+    start_again(checkpoint)
+    zero_a_block(cache.entries()[0].folder / "model.onnx_data")
+    with pytest.raises(RuntimeError, match=r"is damaged\. Cannot write to the cache"):
+        start_again(checkpoint)
+
+
 def test_later_starts_read_nothing_and_leave_a_folder_alone(folder, exported, reads):
     models, before = [folder, exported("classifier").checkpoint], sorted(folder.iterdir())
     for model in models * 2:
