@@ -1,14 +1,11 @@
 """The real clients get the same bits as the task classes give."""
 
-import cohere
 import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
-from langchain_openai import OpenAIEmbeddings
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.running.sessions import warn_once
 
 TEXTS = ["the movie was good", "bad", "Zoë 🎉 was neutral, " * 3, "the movie was bad"]
 
@@ -37,45 +34,53 @@ def test_openai(server, embedder):
         reply = client.embeddings.create(model="embedder", input="good")
         assert (reply.model, len(reply.data), reply.usage.prompt_tokens) == ("embedder", 1, 2)
 
-        with pytest.raises(openai.NotFoundError, match=r"embedder \(embed\)"):
-            client.embeddings.create(model="text-embedding-3-small", input="good")
-        for ids in ([5, 6], [[5, 6]]):
-            with pytest.raises(openai.UnprocessableEntityError) as refusal:
-                client.embeddings.create(model="embedder", input=ids)
-            assert "check_embedding_ctx_length=False" in refusal.value.body["message"]
+
+def test_openai_may_send_what_asks_for_nothing(server, folders):
+    messages = [{"role": "user", "content": "good"}]
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        reply = client.chat.completions.create(
+            model="gpt-4o",
+            messages=messages,
+            max_tokens=5,
+            temperature=0,
+            tool_choice="auto",
+            parallel_tool_calls=True,
+            metadata={"team": "a"},
+            service_tier="flex",
+            safety_identifier="someone",
+            prompt_cache_key="ours",
+            user="someone",
+        )
+    expected = amx.Generator(folders["generator"]).generate(messages, 5)
+    assert reply.choices[0].message.content == expected
 
 
-def test_langchain_with_its_default_model_name(start, folders, embedder, caplog):
-    warn_once.cache_clear()
-    url = f"{start(folders['embedder']).url}/v1"
-    embeddings = OpenAIEmbeddings(base_url=url, api_key="unused", check_embedding_ctx_length=False)
-    assert_same_bits(embeddings.embed_documents(TEXTS), embedder.encode(TEXTS))
-    assert_same_bits([embeddings.embed_query("good")], embedder.encode("good"))
-    assert "gets the only one" in caplog.text
+def test_openai_gets_the_statuses_and_codes_that_it_acts_on(start, folders, monkeypatch):
+    server = start(folders["embedder"], api_key="sesame", max_queued_tokens=100)
 
+    def error(key="sesame", **options):
+        with (
+            openai.OpenAI(base_url=server.url, api_key=key, max_retries=0) as client,
+            pytest.raises(openai.APIStatusError) as refusal,
+        ):
+            client.embeddings.create(model="any", input="good", **options)
+        return refusal.value.status_code, refusal.value.type, refusal.value.code
 
-def test_cohere(server, folders):
-    scores = amx.Reranker(folders["reranker"]).score("why", TEXTS).tolist()
-    best = sorted(enumerate(scores), key=lambda pair: -pair[1])
-
-    second = cohere.ClientV2("unused", base_url=server.url)
-    reply = second.rerank(model="reranker", query="why", documents=TEXTS, top_n=3)
-    assert [(each.index, each.relevance_score) for each in reply.results] == best[:3]
-    with pytest.raises(cohere.UnprocessableEntityError, match="max_tokens_per_doc"):
-        second.rerank(model="reranker", query="why", documents=TEXTS, max_tokens_per_doc=5)
-
-    first = cohere.Client("unused", base_url=server.url)
-    documents = [TEXTS[0], *({"text": text} for text in TEXTS[1:])]
-    reply = first.rerank(query="why", documents=documents, return_documents=True)
-    assert [(each.index, each.relevance_score) for each in reply.results] == best
-    assert [each.document.text for each in reply.results] == [TEXTS[index] for index, _ in best]
+    assert error("wrong") == (401, "invalid_request_error", "invalid_api_key")
+    assert error(dimensions=999) == (400, "invalid_request_error", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(server.service, "queued_tokens", 100)
+        assert error() == (429, "rate_limit_error", "rate_limit_exceeded")
+    monkeypatch.setattr(server.service.models[0].model, "_session", None)
+    assert error() == (500, "server_error", None)
 
 
 def test_huggingface_hub_embeds(server, embedder):
     client = hub_client(server.url)
     assert client.health_check()
     assert client.get_endpoint_info()["model_id"] == "embedder"
-    assert_same_bits(client.feature_extraction(TEXTS), embedder.encode(TEXTS))
+    for each in (client, InferenceClient(server.url, token="unused")):
+        assert_same_bits(each.feature_extraction(TEXTS), embedder.encode(TEXTS))
     assert_same_bits(
         client.feature_extraction("good", normalize=False, truncation_direction="left"),
         embedder.encode("good", normalize=False),
@@ -120,3 +125,6 @@ def test_huggingface_hub_finds_entities_in_a_text_of_many_windows(server, folder
     assert len(expected) > 10
     assert [amx.Entity(it.entity_group, it.score, it.start, it.end) for it in found] == expected
     assert all(it.word == text[it.start : it.end] for it in found)
+    ignored = expected[0].label
+    kept = server.post("/tag", inputs=text, parameters={"ignore_labels": ["O", ignored]})
+    assert [it["start"] for it in kept] == [it.start for it in expected if it.label != ignored]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from weakref import finalize
 
 from onnxruntime_ep_amx.messages import AmxError, log
@@ -19,7 +19,9 @@ from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.running.sessions import warn_once
 from onnxruntime_ep_amx.running.tagger import Tagger, model_class
+from onnxruntime_ep_amx.serving.cuts import CutLog
 from onnxruntime_ep_amx.serving.limits import Refusal
+from onnxruntime_ep_amx.serving.sharing import Sharing
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import WEIGHTS_FILE, StrPath, read_manifest
 from onnxruntime_ep_amx.stored.manifest import Task
@@ -34,20 +36,33 @@ _WARM_UP_TOKENS = 16
 _KEPT_CLASSIFIERS = 64
 
 
-class ServedModel:
-    def __init__(self, argument: StrPath, **settings: Any) -> None:
-        """`argument` is [NAME=][TASK:]MODEL, and `settings` are for `Model`."""
-        name, task, source = _parse(argument)
-        path = Path(source).expanduser()
-        self.name = name or (path.resolve().name if path.exists() else source)
-        self.names = {self.name, source}
-        folder = exported_folder(source, task)
-        task = task or read_manifest(folder).task
+class Located(NamedTuple):
+    """A model that is exported, and not yet opened."""
 
+    name: str
+    source: str  # As the operator wrote it, which a request may name too.
+    folder: Path
+    task: str
+
+
+def locate(arguments: Sequence[StrPath], revision: str | None = None) -> list[Located]:
+    """Each argument is [NAME=][TASK:]MODEL[@REVISION]. `revision` is for a lone model."""
+    if revision is not None and len(arguments) > 1:
+        raise AmxError("A revision is one model's: with several, write MODEL@REVISION")
+    return [_locate(argument, revision) for argument in arguments]
+
+
+class ServedModel:
+    def __init__(self, located: Located, **settings: Any) -> None:
+        """`settings` are for `Model`."""
+        self.name, source, folder, task = located
+        self.names = {self.name, source}
+        self.cut_log = CutLog(self.name)
         self._weights = _WatchedFile(folder / WEIGHTS_FILE)
         if not check_weights(folder):
             log.warning(f"{source} holds no checksums, so its weights are not checked")
         self.model = model_class(task)(folder, task, **settings)
+        self.sharing = Sharing(self.model)
         self._with_labels = lru_cache(_KEPT_CLASSIFIERS)(self._make_classifier)
         self._views = {task: self.model}
         if task == "rerank" or (task == "classify" and len(self.model.labels) <= 2):
@@ -95,20 +110,46 @@ class ServedModel:
 def choose_model(
     models: Sequence[ServedModel], name: str | None, tasks: Collection[str]
 ) -> ServedModel:
-    """The one that is named, or else the first that does one of `tasks`."""
-    named = [each for each in models if name is None or name in each.names]
-    if not named and len(models) == 1:  # Clients must name a model, and many have a default.
-        warn_once(f"A request names another model, and gets the only one, {models[0].name}")
-        named = list(models)
-    served = ", ".join(f"{each.name} ({each.model.task})" for each in models)
-    if not named:
-        raise Refusal(HTTPStatus.NOT_FOUND, f"No model has that name. The server has {served}")
-    able = [each for each in named if any(task in tasks for task in each.tasks)]
-    if not able:
-        could = "classify" in tasks and any(ZERO_SHOT in each.tasks for each in named)
+    """The one that is named, or else the first that does one of `tasks`.
+
+    Clients must name a model, and many have a default. So a name that no model has gets the model
+    for `tasks`, if there is only one.
+    """
+    named = [each for each in models if name in each.names]
+    able = [each for each in named or models if any(task in tasks for task in each.tasks)]
+    best = [each for each in able if each.model.task in tasks] or able
+    if not best:
+        could = "classify" in tasks and any(ZERO_SHOT in each.tasks for each in named or models)
         wanted = " or ".join(tasks) + (", or labels for one that generates" if could else "")
-        raise AmxError(f"This needs a model to {wanted}. The server has {served}")
-    return min(able, key=lambda each: each.model.task not in tasks)
+        raise AmxError(f"This needs a model to {wanted}. The server has {_listed(models)}")
+    if name is not None and not named:
+        if len(best) > 1:
+            raise no_such_model(models)
+        warn_once(f"A request names another model, and gets the only one for it, {best[0].name}")
+    return best[0]
+
+
+def no_such_model(models: Sequence[ServedModel]) -> Refusal:
+    message = f"No model has that name. The server has {_listed(models)}"
+    return Refusal(HTTPStatus.NOT_FOUND, message, "model_not_found")
+
+
+def _listed(models: Sequence[ServedModel]) -> str:
+    return ", ".join(f"{each.name} ({each.model.task})" for each in models)
+
+
+def _locate(argument: StrPath, revision: str | None) -> Located:
+    name, task, source = _parse(argument)
+    model, path = source, Path(source).expanduser()
+    if "@" in source and not path.exists():  # No hub name holds one.
+        if revision is not None:
+            raise AmxError(f"{source} names its revision already")
+        model, _, revision = source.rpartition("@")
+        if not model or not revision:
+            raise AmxError(f"{source} is neither a folder nor MODEL@REVISION")
+    folder = exported_folder(model, task, revision)
+    name = name or (path.resolve().name if path.exists() else model)
+    return Located(name, source, folder, task or read_manifest(folder).task)
 
 
 def _parse(argument: StrPath) -> tuple[str | None, str | None, str]:

@@ -1,10 +1,11 @@
 """The classifier that a request asks for: a served one, or a language model with its labels."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.zero_shot import hints
+from onnxruntime_ep_amx.serving.bodies import Many, described_as
 from onnxruntime_ep_amx.serving.limits import MAX_LABEL_BYTES, too_large
 from onnxruntime_ep_amx.serving.models import ZERO_SHOT, ServedModel
 from onnxruntime_ep_amx.serving.scoring import TextFields
@@ -19,9 +20,9 @@ class LabelFields(TextFields):
 
     NEUTRAL: ClassVar = {"multi_label": False}
     template: str | None = None
-    labels: Any = None
+    labels: Annotated[Any, described_as(list[str] | dict[str, str | list[str]])] = None
     hypothesis_template: str | None = None
-    candidate_labels: list[str] | None = None
+    candidate_labels: Many[str] | None = None
 
 
 async def classifier(call: Call, fields: LabelFields) -> tuple[ServedModel, Model]:
@@ -31,10 +32,10 @@ async def classifier(call: Call, fields: LabelFields) -> tuple[ServedModel, Mode
             raise AmxError("A template needs labels")
         served = call.model(fields.model, ["classify"])
         return served, served.as_task("classify")
-    served, spellings = call.model(fields.model, [ZERO_SHOT]), read_spellings(labels)
-    words = (word for name, its in spellings.items() for word in {name, *its})
-    if sum(len(word.encode()) for word in words) > MAX_LABEL_BYTES:
-        raise too_large(f"The labels and their spellings exceed {MAX_LABEL_BYTES:,} bytes in all")
+    served = call.model(fields.model, [ZERO_SHOT])
+    _check_size(len(labels) if isinstance(labels, list | dict) else 0)  # Before each is read.
+    spellings = read_spellings(labels)
+    _check_size(sum(len(word.encode()) for name, its in spellings.items() for word in {name, *its}))
     model = await call.compute(served.with_labels, template, spellings)
     if found := hints(template, spellings):  # They quote the client, so they are not logged.
         call.headers["X-Template-Hint"] = ". ".join(found).encode("unicode_escape").decode()[:1000]
@@ -49,5 +50,11 @@ def _template_and_labels(fields: LabelFields) -> tuple[str | None, Any]:
     before, gap, after = (fields.hypothesis_template or _DEFAULT_HYPOTHESIS).partition("{}")
     if not gap:
         raise AmxError("hypothesis_template must hold {}, where the label goes")
+    _check_size(len(fields.candidate_labels) * (1 + len(after)))  # Before each gets a copy.
     read_spellings(fields.candidate_labels)  # Refuses a label that is given twice.
     return f"{{text}}\n{before}", {name: name + after for name in fields.candidate_labels}
+
+
+def _check_size(label_bytes: int) -> None:
+    if label_bytes > MAX_LABEL_BYTES:
+        raise too_large(f"The labels and their spellings exceed {MAX_LABEL_BYTES:,} bytes in all")
