@@ -10,17 +10,11 @@ from onnxruntime_ep_amx.export.sources import GENERATION_FILE
 from onnxruntime_ep_amx.stored.manifest import Description
 
 # Settings that change transformers' result, each with the value at which it does nothing.
-_LEFT_TO_THE_CALLER: dict[str, Any] = {
-    "do_sample": False,
-    "temperature": 1,
-    "top_p": 1,
-    "max_new_tokens": None,
-    "max_length": 20,
-}
+_SERVER_DEFAULTS: dict[str, Any] = {"temperature": 1, "top_p": 1, "max_new_tokens": None}
 _NOT_IMPLEMENTED: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "min_p", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "force_words_ids", "constraints")),
@@ -41,9 +35,10 @@ def with_generation(
     """As in transformers, the model's `config` counts only if there is no generation config."""
     source = saved.holder(GENERATION_FILE)
     settings = Settings.read(source.folder / GENERATION_FILE) if source else config
-    if named := _in_effect(settings, _LEFT_TO_THE_CALLER):
+    if named := _in_effect(settings, _SERVER_DEFAULTS):
         notes.warnings.append(
-            f"the checkpoint suggests {named}. Here each call chooses, and is greedy by default."
+            f"the checkpoint suggests {named}. Those are the server's defaults. Generator and "
+            "`ort-amx generate` have their own, and are greedy."
         )
     if named := _in_effect(settings, _NOT_IMPLEMENTED):
         notes.warnings.append(f"the checkpoint sets {named}, which generation here does not apply.")
@@ -51,8 +46,20 @@ def with_generation(
     penalty = float(settings.get("repetition_penalty", int | float, 1))
     top_k = settings.get("top_k", int, 0)
     stop = _listed(settings.get("stop_strings", str | list[str], []))
-    valid = {"repetition_penalty": 0 < penalty < math.inf, "top_k": top_k >= 0}
-    for key, is_valid in (valid | {"stop_strings": all(stop)}).items():
+    min_p = float(settings.get("min_p", int | float, 0))
+    temperature = float(settings.get("temperature", int | float, 1))
+    top_p = float(settings.get("top_p", int | float, 1))
+    max_new_tokens = settings.get("max_new_tokens", int, 0)
+    valid = {
+        "repetition_penalty": 0 < penalty < math.inf,
+        "top_k": top_k >= 0,
+        "stop_strings": all(stop),
+        "min_p": 0 <= min_p <= 1,
+        "temperature": 0 <= temperature < math.inf,
+        "top_p": 0 <= top_p <= 1,
+        "max_new_tokens": max_new_tokens >= 0,
+    }
+    for key, is_valid in valid.items():
         if not is_valid:
             raise settings.refusal(key)
     end_tokens = _end_tokens(settings, config, tokenizer, notes)
@@ -65,6 +72,10 @@ def with_generation(
         stop_strings=stop,
         repetition_penalty=penalty,
         top_k=top_k or None,
+        min_p=min_p or None,
+        temperature=temperature,
+        top_p=top_p,
+        max_new_tokens=max_new_tokens or None,
     )
 
 

@@ -106,7 +106,7 @@ def test_optimize_fuses_the_standard_graph(language_model, tmp_path):
         (None, [9, 2], [9, 2], ""),
         ({}, 9, [9], "Guess: a reply ends at the ids [9]"),
         ({}, None, [2], "Guess: a reply ends at the ids [2]"),
-        ({"eos_token_id": 2, "num_beams": 1, "min_p": 0.1}, 2, [2], "sets min_p = 0.1, which"),
+        ({"eos_token_id": 2, "num_beams": 1, "top_h": 0.1}, 2, [2], "sets top_h = 0.1, which"),
         ({"eos_token_id": 2, "temperature": 0.6}, 2, [2], "suggests temperature = 0.6"),
     ],
 )
@@ -131,8 +131,9 @@ def test_what_cannot_generate_is_refused(language_model, tmp_path):
         export(make_checkpoint(tmp_path / "bert", "bert", "masked"))
     with pytest.raises(AmxError, match="without template"):
         export(language_model().checkpoint, template="{text}")
-    with pytest.raises(AmxError, match="repetition_penalty = 0"):
-        export(make_language_model(tmp_path / "in", generation={"repetition_penalty": 0}))
+    for key, value in {"repetition_penalty": 0, "temperature": -1, "top_p": 2, "min_p": 2}.items():
+        with pytest.raises(AmxError, match=f"{key} = {value}"):
+            export(make_language_model(tmp_path / key, generation={key: value}))
     with pytest.raises(AmxError, match="exported to generate, not to embed"):
         amx.Embedder(language_model().folder)
 

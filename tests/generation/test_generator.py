@@ -1,5 +1,7 @@
 """From a prompt to text."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,10 @@ from tokenizers import Tokenizer, decoders, models
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.generation.options import Options
+from onnxruntime_ep_amx.generation.sampling import Sampler
 from onnxruntime_ep_amx.generation.stopping import TextStream
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.text.tokenizing import TextTokenizer
 from onnxruntime_ep_amx.text.vocabulary import Vocabulary
 from tests.operators.nodes import seeded
@@ -96,6 +100,26 @@ def test_a_stream_holds_back_only_what_could_start_a_stop_string(saying):
     assert generator.generate("yes", stop="yes!").endswith("good yes")
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "good\n"),
+        ("\n<|im_start|>yes", "good"),
+        ("<|im_", "good\n"),
+        ("\nyes", "good"),  # The reply would show it.
+        ("\n<|im_start|>no", "good\nyes bad"),
+        (" bad<|im_end|>", "good\nyes"),
+    ],
+)
+def test_a_stop_string_may_hold_special_tokens(saying, stop, expected):
+    generator = saying("good\n<|im_start|>yes bad")
+    reply = generator.generate("yes", stop=stop)
+    assert reply == "".join(generator.stream("yes", stop=stop)) == expected
+    assert reply.finish_reason == ("end" if "yes" in expected else "stop")
+    generator._model.manifest = replace(generator._model.manifest, stop_strings=[stop])
+    assert generator.generate("yes") == expected
+
+
 @seeded(100)
 @given(st.text("aé語", max_size=12), st.lists(st.text("aé語", min_size=1, max_size=3), max_size=2))
 def test_no_byte_of_a_stop_string_is_shown(text, stops):
@@ -144,6 +168,33 @@ def test_every_token_has_the_bytes_that_the_tokenizer_decodes(model):
     ids = np.random.default_rng(0).permutation(VOCAB_SIZE + 9).tolist()  # Some are no token.
     text = b"".join(map(model.vocabulary.shown, ids)).decode(errors="replace")
     assert text == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("decoder", ["Llama's", "Metaspace"])
+@pytest.mark.parametrize("first", [["▁good"], ["<s>", "▁good"], ["▁", "▁good"], ["good"]])
+def test_a_message_is_decoded_alone_and_a_continuation_with_its_prompt(
+    language_model, monkeypatch, decoder, first
+):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "▁good", "good", "▁a", "a"]
+    theirs = transformers.LlamaTokenizer({it: id for id, it in enumerate(pieces)}, [("▁", "a")])
+    if decoder == "Metaspace":
+        theirs.backend_tokenizer.decoder = decoders.Metaspace()
+    ids = [*map(pieces.index, [*first, "▁good", "</s>"])]
+    generator = amx.Generator(language_model().folder)
+    copy = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
+    generator._model.vocabulary = Vocabulary(
+        TextTokenizer(copy, special_tokens=False, never_special=False)
+    )
+
+    def reply(prompt, prompt_ids):
+        chosen = iter(ids)
+        monkeypatch.setattr(Sampler, "choose", lambda *_: next(chosen))
+        monkeypatch.setattr(generator._model, "prompt", lambda _: Encoded(prompt_ids))
+        return generator.generate(prompt)
+
+    alone = theirs.decode(ids, skip_special_tokens=True)
+    assert reply(CONVERSATION, [1, 6]) == reply("", [1]) == alone
+    assert "a" + reply("a", [1, 6]) == theirs.decode([1, 6, *ids], skip_special_tokens=True)
 
 
 def test_sentencepiece_tokens_keep_their_space_and_their_bytes():

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -22,6 +22,15 @@ class Options:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     top_logprobs: int | None = None  # None computes no log-probabilities at all.
+    # Left out, these three are the checkpoint's.
+    top_k: int | None = None  # 0 keeps all tokens.
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    # As OpenAI defines them, by the tokens of the reply alone.
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] | None = None
+    is_message: bool = False  # The reply is a text of its own, and does not continue the prompt.
 
     def __post_init__(self) -> None:
         self._check("temperature", Real, 0, sys.float_info.max, "a number of at least 0")
@@ -33,6 +42,14 @@ class Options:
         if self.top_logprobs is not None:
             most = MOST_TOP_LOGPROBS
             self._check("top_logprobs", Integral, 0, most, f"an integer from 0 to {most}")
+        if self.top_k is not None:
+            self._check("top_k", Integral, 0, math.inf, "an integer of at least 0")
+        if self.min_p is not None:
+            self._check("min_p", Real, 0, 1, "a number from 0 to 1")
+        if self.repetition_penalty is not None:
+            self._check("repetition_penalty", Real, 0.01, 100, "a number from 0.01 to 100")
+        for name in ("presence_penalty", "frequency_penalty"):
+            self._check(name, Real, -2, 2, "a number from -2 to 2")
         is_listed = isinstance(self.stop, str | list | tuple | None)
         if not is_listed or not all(isinstance(each, str) and each for each in self.stop_strings):
             raise AmxError("stop must be a string or a list of strings, of which none is empty")

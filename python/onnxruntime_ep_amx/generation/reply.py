@@ -1,5 +1,6 @@
 """One reply in the making: it is given logits, and turns them into tokens and text."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,19 +11,32 @@ from onnxruntime_ep_amx.generation.sampling import Sampler, most_likely
 from onnxruntime_ep_amx.generation.stopping import TextStream
 from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
+from onnxruntime_ep_amx.text.vocabulary import Vocabulary
 
 # An end token, a stop string, the caller's limit, or the model's.
 FinishReason = Literal["end", "stop", "max_new_tokens", "context"]
 
+_ID_AND_LOGPROB = struct.Struct("=id")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Token:
     """A token under the model's own distribution, before any temperature or penalty."""
 
     id: int
-    bytes: bytes
     logprob: float
-    top: list["Token"] = field(default_factory=list)  # The most likely in its place, best first.
+    _vocabulary: Vocabulary = field(compare=False, repr=False)
+    _top: bytes = b""  # Packed, as it may wait long for a client to read it.
+
+    @property
+    def top(self) -> list["Token"]:
+        """The most likely in its place, best first."""
+        pairs = _ID_AND_LOGPROB.iter_unpack(self._top)
+        return [Token(id, logprob, self._vocabulary) for id, logprob in pairs]
+
+    @property
+    def bytes(self) -> bytes:
+        return self._vocabulary.spelling(self.id)
 
     @property
     def text(self) -> str:
@@ -53,6 +67,7 @@ class Reply:
         self._guesser = Guesser(self.ids)
         self._stream = TextStream([*options.stop_strings, *model.manifest.stop_strings])
         self._pieces: list[str] = []
+        self._opens_text = options.is_message or not any(map(model.vocabulary.shown, prompt))
 
     @property
     def unread(self) -> int:
@@ -93,14 +108,19 @@ class Reply:
             self.finish_reason = "max_new_tokens"
         elif self.completion_tokens == self._most_tokens:
             self.finish_reason = "context"
-        shown = b"" if ends else self._model.vocabulary.shown(id)
-        self._pieces.append(self._stream.add(shown, is_last=self.finish_reason is not None))
-        if self._stream.stopped:
+        vocabulary, is_last = self._model.vocabulary, self.finish_reason is not None
+        if ends or not vocabulary.shown(id):
+            shown, hidden = b"", vocabulary.spelling(id).decode(errors="replace")
+        else:
+            shown, hidden = vocabulary.shown(id, is_first=self._opens_text), ""
+            self._opens_text = False
+        self._pieces.append(self._stream.add(shown, hidden, is_last=is_last))
+        if self._stream.stopped and not ends:
             self.finish_reason = "stop"
 
     def _scored(self, id: int, logits: Floats, count: int) -> Token:
-        total, spell = log_sum_exp(logits), self._model.vocabulary.spelling
+        total = log_sum_exp(logits)
         likely = most_likely(logits, count).tolist() if count else []
         best = sorted(likely, key=lambda each: -logits[each])[:count]
-        top = [Token(each, spell(each), float(logits[each]) - total) for each in best]
-        return Token(id, spell(id), float(logits[id]) - total, top)
+        top = b"".join(_ID_AND_LOGPROB.pack(each, float(logits[each]) - total) for each in best)
+        return Token(id, float(logits[id]) - total, self._model.vocabulary, top)

@@ -1,7 +1,9 @@
 """Choosing the next token from its logits, in transformers' order of steps and without a sort."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,8 @@ from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.messages import RunError
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.stored.manifest import Description
+
+Setting = TypeVar("Setting")
 
 # Temperatures beyond these choose as these do, and would overflow float32.
 _COLDEST, _HOTTEST = 1e-30, 1e30
@@ -21,32 +25,48 @@ class Sampler:
     """Each reply has its own, so its random numbers depend on nothing but its seed and logits."""
 
     def __init__(self, options: Options, checkpoint: Description) -> None:
-        self._options, self._checkpoint = options, checkpoint
+        self._options, self._suppressed = options, checkpoint.suppress_tokens
+        self._top_k = given_or(options.top_k, checkpoint.top_k)
+        self._min_p = given_or(options.min_p, checkpoint.min_p)
+        self._penalty = given_or(options.repetition_penalty, checkpoint.repetition_penalty)
+        self._chosen = Counter[int]()
         seed = None if options.seed is None else int(options.seed) % 2**64
         self._random = np.random.default_rng(seed)
 
     def choose(self, logits: Floats, earlier: Sequence[int]) -> int:
-        logits = self._penalised(logits, earlier)
+        id = self._choose(self._adjusted(logits, earlier))
+        self._chosen[id] += 1
+        return id
+
+    def _choose(self, logits: Floats) -> int:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise RunError("The model's logits are not finite")
         if self._options.temperature == 0:
             return best
-        top_k = self._checkpoint.top_k
-        ids = most_likely(logits, top_k) if top_k else None
+        ids = most_likely(logits, self._top_k) if self._top_k else None
         temperature = np.float32(min(max(self._options.temperature, _COLDEST), _HOTTEST))
         weights = (logits if ids is None else logits[ids]) - logits[best]
         weights /= temperature
         drawn = self._draw_from_nucleus(np.exp(weights, out=weights))
         return drawn if ids is None else int(ids[drawn])
 
-    def _penalised(self, logits: Floats, earlier: Sequence[int]) -> Floats:
-        penalty, suppressed = self._checkpoint.repetition_penalty, self._checkpoint.suppress_tokens
-        if penalty == 1 and not suppressed:
+    def _adjusted(self, logits: Floats, earlier: Sequence[int]) -> Floats:
+        bias, penalty = self._options.logit_bias, self._penalty
+        presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
+        if penalty == 1 and not (bias or presence or frequency or self._suppressed):
             return logits
-        logits, seen = logits.copy(), np.array(earlier)
-        logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-        logits[[id for id in suppressed if id < len(logits)]] = -np.inf
+        logits = logits.copy()
+        if bias:
+            logits[list(bias)] += list(bias.values())
+        if penalty != 1:
+            seen = np.array(earlier)
+            logits[seen] = np.where(
+                logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty
+            )
+        if presence or frequency:
+            logits[list(self._chosen)] -= presence + frequency * np.array([*self._chosen.values()])
+        logits[[id for id in self._suppressed if id < len(logits)]] = -np.inf
         return logits
 
     def _draw_from_nucleus(self, weights: Floats) -> int:
@@ -55,10 +75,12 @@ class Sampler:
         One that is not rules out all that are no heavier, and the next draw is among the rest.
         That leaves the nucleus' own proportions, and halves the surplus on average.
         """
+        enough = None if self._options.top_p == 1 else self._options.top_p * weights.sum()
+        if self._min_p:
+            weights[weights < self._min_p] = 0  # The heaviest weighs 1.
         drawn = self._draw(weights)
-        if self._options.top_p == 1:
+        if enough is None:
             return drawn
-        enough = self._options.top_p * weights.sum()
         ids = np.flatnonzero(weights > weights[drawn])
         while ids.size and (heavier := weights[ids]).sum() >= enough:
             drawn = int(ids[self._draw(heavier)])
@@ -71,6 +93,10 @@ class Sampler:
             return start + self._draw(weights[start : start + _BLOCK])
         sums = np.cumsum(weights, dtype=np.float64)
         return int(sums.searchsorted((1 - self._random.random()) * sums[-1]))
+
+
+def given_or(given: Setting | None, default: Setting) -> Setting:
+    return default if given is None else given
 
 
 def most_likely(logits: Floats, count: int) -> NDArray[np.intp]:

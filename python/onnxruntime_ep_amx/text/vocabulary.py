@@ -20,15 +20,17 @@ class Vocabulary:
         self._is_byte_level = tokenizer.join(["Ã", "©"]) == "é"
         self.spelling = functools.cache(self._spelling)
 
-    def shown(self, id: int) -> bytes:
-        """What a token adds to a reply. A special one adds nothing."""
-        return b"" if id in self._tokenizer.special_ids else self.spelling(id)
+    def shown(self, id: int, *, is_first: bool = False) -> bytes:
+        """What a token adds to a text. SentencePiece shows no space before a text's first."""
+        if id in self._tokenizer.special_ids:
+            return b""
+        return self._spelling(id, after=()) if is_first else self.spelling(id)
 
-    def _spelling(self, id: int) -> bytes:
+    def _spelling(self, id: int, after: tuple[str, ...] = ("a",)) -> bytes:
         token = self._tokenizer.token(id)
         if token is None:  # A model's vocabulary is often padded beyond its tokenizer's.
             return b""
-        text = self._tokenizer.join(["a", token])[1:]  # A text's first token would lose its space.
+        text = self._tokenizer.join([*after, token]).removeprefix("".join(after))
         if "\ufffd" in text:
             if match := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(match[1])
