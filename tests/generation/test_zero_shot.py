@@ -1,5 +1,7 @@
 """A language model as a classifier, against each label's own pass through transformers."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,26 @@ def test_a_large_batch_is_split_to_bound_its_logits(classifier, runs, monkeypatc
     monkeypatch.setattr(batching, "_MOST_LOGITS", 4 * VOCAB_SIZE)
     np.testing.assert_array_equal(logits_of(classifier(weights="bf16").predict(TEXTS)), expected)
     assert max(feed["logits_mask"].sum() for feed in runs) <= 4
+
+
+def test_a_long_label_runs_in_pieces(classifier, log_probability, runs, monkeypatch):
+    monkeypatch.setattr(batching, "_MOST_LOGITS", 128 * VOCAB_SIZE)
+    labels = {"long": " no" * 300, "fork": " no" * 200 + " yes", "short": " bad"}
+    (prediction,) = classifier("{text}", labels).predict("good")
+    expected = [log_probability("good", each) for each in labels.values()]
+    assert [*prediction.logits.values()] == pytest.approx(expected, 1e-5)
+    marks = [feed["logits_mask"].sum() for feed in runs]
+    assert (sum(marks), max(marks)) == (300, 128)
+
+
+def test_a_tree_takes_memory_in_proportion_to_its_labels():
+    tracemalloc.start()
+    tree = LabelTree(0, {(0,) * 8000: "a", (1,): "b"})
+    found = tree.log_probabilities(iter(np.zeros((8000, 2), np.float32)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == pytest.approx({"a": -8000 * np.log(2), "b": -np.log(2)})
+    assert peak < 300 * 8000
 
 
 def test_a_label_that_starts_another_leaves_it_its_share():

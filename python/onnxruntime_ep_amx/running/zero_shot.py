@@ -2,25 +2,28 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.scopes import shortened, without_scopes
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
 from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.spellings import TAIL_TOKENS, Spellings, continuations, spacing_hint
 from onnxruntime_ep_amx.text.templates import template_hints
-from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, valid_unicode
+from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, common_length, valid_unicode
 
 Path = tuple[int, ...]
 
 # What is left of a label when longer ones take all of it, as far as float32 logits can tell.
 _LEAST_SHARE = 2.0**-24
+# A row runs whole, so a long label takes several. This many fit a run's logits at any vocabulary.
+_MOST_ROW_MARKS = 128
 
 
 def as_classifier(manifest: Manifest, template: str | None, spellings: Spellings) -> Manifest:
@@ -44,43 +47,82 @@ def hints(template: str | None, spellings: Spellings) -> list[str]:
     return [*filter(None, [*template_hints(template), spacing_hint(template, spellings)])]
 
 
+class _Branch(NamedTuple):
+    """A label's tokens, up to the last that is followed by another."""
+
+    ids: Path
+    first_mark: int  # After so many of them come the first logits that no earlier branch gives.
+
+
 class LabelTree:
-    """The labels' tokens as a trie. Each inner node needs one vector of logits."""
+    """The labels' tokens as a trie, numbered in preorder. Each inner node needs its logits."""
 
     def __init__(self, replaced: int, label_of: dict[Path, str]) -> None:
         self._replaced, self._label_of = replaced, label_of
-        self._children: dict[Path, list[int]] = defaultdict(list)  # Sorted, so in preorder.
-        for path in sorted({ids[: end + 1] for ids in label_of for end in range(len(ids))}):
-            self._children[path[:-1]].append(path[-1])
-        # A row for each branch, which marks the nodes that no earlier row has.
-        self._branches: list[MarkedRow] = []
-        for node in map(list, self._children):
-            goes_on = node and node[:-1] == self._branches[-1].ids
-            self._branches.append(MarkedRow(node, self._branches.pop().marks + 1 if goes_on else 1))
+        self._node_of: dict[Path, int] = {}
+        self._shorter: dict[Path, Path] = {}  # The longest other label that a label starts with.
+        self._branches: list[_Branch] = []
+        parents, tokens = [-1], [-1]
+        previous: Path = ()
+        path = [0]  # The nodes of the previous label, from the root.
+        starts: list[Path] = []  # The labels that end on that path.
+        for ids in sorted(label_of):
+            shared = common_length(previous, ids)
+            self._add_branch(_Branch(ids[:-1], first_mark=min(shared + 1, len(previous))))
+            del path[shared + 1 :]
+            for id in ids[shared:]:
+                parents.append(path[-1])
+                path.append(len(tokens))
+                tokens.append(id)
+            starts = [start for start in starts if len(start) <= shared]
+            if starts:
+                self._shorter[ids] = starts[-1]
+            starts.append(ids)
+            self._node_of[ids], previous = path[-1], ids
 
-    def rows(self, prompt: list[int]) -> list[MarkedRow]:
-        start = prompt[: len(prompt) - self._replaced]
-        return [MarkedRow(start + branch.ids, branch.marks) for branch in self._branches]
+        # The children of the inner nodes lie side by side, from one bound to the next.
+        self._tokens, self._children = np.array(tokens), np.argsort(parents, kind="stable")[1:]
+        self._inner, counts = np.unique(parents[1:], return_counts=True)
+        self._bounds = np.cumsum([0, *counts])
+
+    @property
+    def marks(self) -> int:
+        return len(self._inner)
+
+    def rows(self, prompt: list[int]) -> Iterator[MarkedRow]:
+        start = shortened(prompt, len(prompt) - self._replaced)
+        for ids, first_mark in self._branches:
+            for first in range(first_mark, len(ids) + 1, _MOST_ROW_MARKS):
+                last = min(first + _MOST_ROW_MARKS - 1, len(ids))
+                yield MarkedRow([*start, *ids[:last]], last + 1 - first)
 
     def log_probabilities(self, logits: Iterator[Floats]) -> dict[str, float]:
         """Takes the logits of its rows' marked tokens, and no more."""
-        reached: dict[Path, float] = {(): 0}
-        for (node, children), its_logits in zip(self._children.items(), logits, strict=False):
-            before = reached[node] - log_sum_exp(its_logits)
-            reached |= {(*node, id): before + float(its_logits[id]) for id in children}
+        by_node = np.zeros(len(self._tokens))
+        for node, (first, last), its in zip(
+            self._inner, pairwise(self._bounds), logits, strict=False
+        ):
+            children = self._children[first:last]
+            by_node[children] = by_node[node] - log_sum_exp(its) + its[self._tokens[children]]
+        reached = {ids: float(by_node[node]) for ids, node in self._node_of.items()}
 
         # Whatever goes on to spell "card lost" does not count for "card" too.
         share = dict.fromkeys(self._label_of, 1.0)
-        for ids in self._label_of:
-            starts = (ids[:end] for end in reversed(range(1, len(ids))))
-            if shorter := next((start for start in starts if start in share), None):
-                share[shorter] -= math.exp(reached[ids] - reached[shorter])
+        for ids, shorter in self._shorter.items():
+            share[shorter] -= math.exp(reached[ids] - reached[shorter])
 
         totals = dict.fromkeys(self._label_of.values(), -math.inf)
         for ids, name in self._label_of.items():
             own = reached[ids] + math.log(max(share[ids], _LEAST_SHARE))
             totals[name] = np.logaddexp(totals[name], own)
         return totals
+
+    def _add_branch(self, branch: _Branch) -> None:
+        if branch.first_mark > len(branch.ids):
+            return
+        if self._branches and self._branches[-1].ids == branch.ids[: branch.first_mark - 1]:
+            branch = branch._replace(first_mark=self._branches.pop().first_mark)  # It goes on.
+        self._branches.append(branch)
 
 
 class ZeroShot:
@@ -93,14 +135,14 @@ class ZeroShot:
 
         self._tree_after = tree_after
         # This also refuses labels that cannot be told apart.
-        self.label_tokens = sum(row.marks for row in tree_after(()).rows([]))
+        self.label_tokens = tree_after(()).marks
 
     def logits(
         self, prompts: Sequence[list[int]], run: Callable[[Iterable[MarkedRow]], Iterator[Floats]]
     ) -> Floats:
         """[prompts, labels]. A prompt's rows share its tokens, and the labels' common starts."""
         prompts = [prompt or [0] for prompt in prompts]  # As PackTokens reads an empty row.
-        trees = [self._tree_after(tuple(prompt[-TAIL_TOKENS:])) for prompt in prompts]
+        trees = [self._tree_after(tuple(without_scopes(it[-TAIL_TOKENS:]))) for it in prompts]
         by_row = run(
             row for tree, prompt in zip(trees, prompts, strict=True) for row in tree.rows(prompt)
         )
