@@ -6,7 +6,12 @@ from functools import cached_property
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.text.encoding import Encoded, Text
+from onnxruntime_ep_amx.text.tokenizing import CUT_WORD_TOKENS
 from onnxruntime_ep_amx.text.vocabulary import Vocabulary
+
+
+class ContextError(AmxError):
+    """A prompt leaves no room for a reply."""
 
 
 class LanguageModel(Model):
@@ -42,6 +47,17 @@ class LanguageModel(Model):
         self.check_prompt(encoded.ids)
         return encoded
 
+    def formatted_prompt(self, text: str) -> Encoded:
+        """A text whose writer has done a template's work: special tokens are read as tokens."""
+        tokenizer = self.encoder.tokenizer
+        marked = tokenizer.mark(text)
+        if tokenizer.clip(marked, self.max_tokens + CUT_WORD_TOKENS, "right") != marked:
+            raise self._too_long(f"more than {self.max_tokens:,}")
+        bare, frame = [*map(tokenizer.unmark, tokenizer.ids([marked]))], tokenizer.frames[1]
+        frame.remove_from(bare)
+        self.check_prompt(ids := frame.around(bare))
+        return Encoded(ids)
+
     def check_prompt(self, ids: Sequence[int]) -> None:
         """Refuses what would otherwise fail a run, and with it the other replies."""
         if not ids:
@@ -51,8 +67,8 @@ class LanguageModel(Model):
         if min(ids) < 0 or max(ids) >= self.vocab_size:
             raise AmxError(f"The prompt has a token outside the vocabulary of {self.vocab_size:,}")
 
-    def _too_long(self, length: str) -> AmxError:
-        return AmxError(
+    def _too_long(self, length: str) -> ContextError:
+        return ContextError(
             f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
             f"{self.context}"
         )
