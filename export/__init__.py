@@ -12,7 +12,7 @@ from onnxruntime_ep_amx.export.describing.saved import Choices, Saved
 from onnxruntime_ep_amx.export.describing.summary import log_summary
 from onnxruntime_ep_amx.export.graph import build_model
 from onnxruntime_ep_amx.export.sources import Source
-from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest
+from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest, write_truncation
 from onnxruntime_ep_amx.graph_passes.weight_packing import check_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import StrPath, replacing
@@ -113,6 +113,7 @@ def write_export(
             graph_passes.fuse(onnx_model, weights=weights, prefix=prefix, max_length=max_length)
         save_model(onnx_model, staged)
         keep_interface(staged, interface(onnx_model) - {UNNORMALIZED_OUTPUT})
+        write_truncation(staged, description)
         write_manifest(
             staged,
             described.config,

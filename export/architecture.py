@@ -1,5 +1,6 @@
 """What a model computes, and what it calls its tensors. The files in families/ fill this in."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -30,6 +31,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "tanh": "tanh",
 }
 MAX_LAYERS = 1024
+# What torch.compile, FSDP and activation checkpointing put before whichever module they wrap.
+_WRAPPERS = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _OLD_NORM_NAMES = {"LayerNorm.gamma": ["LayerNorm.weight"], "LayerNorm.beta": ["LayerNorm.bias"]}
 
 
@@ -60,6 +63,7 @@ class Names:
     embedding_norm: str | None = None
     final_norm: str | None = None
     lm_head: str | None = None  # Of a causal model.
+    masked_heads: tuple[str, ...] = ()  # Of a masked language model. They share the words' table.
     spare: tuple[str, ...] = ()  # Modules that only pretraining uses, or only some heads.
 
     layers: str  # Followed by a layer's index, and then by the names below.
@@ -169,8 +173,7 @@ class Family:
 
     def names_of(self, stored: str) -> list[str]:
         """What `Names` calls a stored tensor or module, or each part of one that is split."""
-        # torch.compile puts _orig_mod before whichever module it was given.
-        name = stored.replace("_orig_mod.", "").removeprefix(f"{self.prefix}.")
+        name = _WRAPPERS.sub("", stored).removeprefix(f"{self.prefix}.")
         names = [f".{name}."]
         for old, news in {**_OLD_NORM_NAMES, **self.renamed}.items():
             if f".{old}." in names[0]:

@@ -1,5 +1,6 @@
 """A checkpoint, or an adapter and its base, as one config and one set of tensors."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from onnxruntime_ep_amx.stored.folder import (
     CONFIG_FILE,
     MANIFEST_KEY,
     StrPath,
+    is_exported,
     read_config,
     read_json,
 )
@@ -133,7 +135,12 @@ def open_checkpoint(
     elif base is not None:
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
     else:
-        checkpoint = _open_model(source)
+        try:
+            checkpoint = _open_model(source)
+        except AmxError:
+            if not is_exported(source.folder):
+                _refuse_graph(source)
+            raise
     return replace(checkpoint, head_bias=head_bias)
 
 
@@ -149,10 +156,29 @@ def _open_model(source: Source) -> Checkpoint:
         rows = tensor.rows // len(names)
         for index, name in enumerate(names):
             tensors[name] = tensor.part(index * rows, rows)
-    words = tensors.get(f"{architecture.names.words}.weight")
-    if architecture.tied and words:
-        tensors.setdefault(f"{architecture.names.lm_head}.weight", words)
+    _tie(tensors, architecture, config)
     return Checkpoint((source,), config, architecture, tensors)
+
+
+def _tie(tensors: dict[str, Tensor], architecture: Architecture, config: dict[str, Any]) -> None:
+    """safetensors holds a shared tensor once, under any one of its names."""
+    names = architecture.names
+    heads = [names.lm_head] if architecture.tied else []
+    if config.get("tie_word_embeddings", True):
+        heads += names.masked_heads
+    shared = [f"{name}.weight" for name in (names.words, *heads)]
+    if table := next((tensors[name] for name in shared if name in tensors), None):
+        for name in shared:
+            tensors.setdefault(name, table)
+
+
+def _refuse_graph(source: Source) -> None:
+    if (suffixes := source.suffixes()) & {".onnx", ".safetensors"} == {".onnx"}:
+        pickled = " Pickled weights are never read." if suffixes & {".bin", ".pt"} else ""
+        raise AmxError(
+            f"{source.name} holds an ONNX graph, and no safetensors.{pickled} Fuse the graph with "
+            f"`ort-amx optimize {shlex.quote(source.name)} -o FOLDER`, and use that folder"
+        )
 
 
 def _refuse_trainer_output(source: Source) -> None:

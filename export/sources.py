@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: in a folder, or on the hub."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,15 @@ class Source:
         self.wanted.update(patterns)
         if self.commit is not None:
             _snapshot(self.name, self.commit, list(patterns))
+
+    def suffixes(self) -> set[str]:
+        """Those of its files, downloaded or not. Empty if the hub does not answer."""
+        if self.commit is None:
+            return {file.suffix for file in (*self.folder.glob("*"), *self.folder.glob("onnx/*"))}
+        with suppress(Exception):  # As below.
+            files = huggingface_hub.list_repo_files(self.name, revision=self.commit)
+            return {Path(file).suffix for file in files}
+        return set()
 
 
 def locate(model: StrPath, revision: str | None = None) -> Source:

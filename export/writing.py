@@ -1,12 +1,13 @@
 """The steps that `export` and `optimize` share in filling a folder."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxruntime_ep_amx.stored.checksums import compute_checksums
-from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, write_config
-from onnxruntime_ep_amx.stored.manifest import Description, Manifest, lowest_format
+from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, read_json, write_config
+from onnxruntime_ep_amx.stored.manifest import Description, Manifest
 from onnxruntime_ep_amx.text.encoding import Encoder
 
 
@@ -18,10 +19,22 @@ def cached_prefix(folder: Path, description: Description) -> list[int]:
     return start if description.causal else []
 
 
+def write_truncation(folder: Path, description: Description) -> None:
+    """For hosts that load tokenizer.json and nothing else. A prompt to continue is never cut."""
+    if (file := folder / TOKENIZER_FILE).exists() and description.task != "generate":
+        truncation = {
+            "direction": description.truncation_side.capitalize(),
+            "max_length": description.max_tokens,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        }
+        content = read_json(file) | {"truncation": truncation}
+        file.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
 def write_manifest(
     folder: Path, config: Mapping[str, Any], description: Description, **origin: Any
 ) -> None:
     """The last step, as it takes the checksums."""
-    fields = vars(description) | origin
-    fields |= {"format_version": lowest_format(description), "checksums": compute_checksums(folder)}
+    fields = vars(description) | origin | {"checksums": compute_checksums(folder)}
     write_config(folder, config, Manifest(**fields))

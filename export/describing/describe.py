@@ -1,10 +1,10 @@
 """A saved model's task, head, prompt and lengths."""
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from onnxruntime_ep_amx._native import MAX_RUN_TOKENS
 from onnxruntime_ep_amx.export.describing.chain import Pooling, Readout, read_readout, unsupported
 from onnxruntime_ep_amx.export.describing.generation import with_generation
 from onnxruntime_ep_amx.export.describing.labels import (
@@ -23,7 +23,6 @@ from onnxruntime_ep_amx.export.heads import Head
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, TOKENIZER_FILE, copy_tokenizer
 from onnxruntime_ep_amx.stored.manifest import (
-    DEFAULT_MAX_TOKENS,
     QWEN3_EMBEDDING_TEMPLATE,
     QWEN3_RERANKER_INSTRUCTION,
     Description,
@@ -34,12 +33,11 @@ from onnxruntime_ep_amx.stored.manifest import (
 from onnxruntime_ep_amx.text.templates import (
     QWEN3_RERANKER_LABELS,
     QWEN3_RERANKER_TEMPLATE,
+    instruction_template,
+    published_task,
     template_hints,
 )
 from onnxruntime_ep_amx.text.tokenizing import Frame
-
-# Both call themselves causal models. In a copy without their modules, only the name tells.
-_PUBLISHED_NAME = re.compile(r"qwen3-(reranker|embedding)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -113,6 +111,8 @@ class _Reader:
         task = named if guessed else task
         if task is None and self._is_language_model():
             return "generate"
+        if task is None and self._is_cross_encoder():
+            return "rerank"
         # Labels make a classifier of any causal model, but for a reranker's, which judge a pair.
         one_text = task == "embed" or "{text}" in (choices.template or "")
         if task is None or (choices.labels and one_text):
@@ -128,18 +128,19 @@ class _Reader:
         declares = "ForCausalLM" in str(saved.config.get("architectures"))
         return declares and saved.causal and saved.logits is None and not hints
 
+    def _is_cross_encoder(self) -> bool:
+        """One logit is a relevance, unless something says that it means more."""
+        choices = self.choices
+        hints = choices.label_names or choices.problem_type or self.saved.config.get("problem_type")
+        takes_pairs = choices.template is None or "{query}" in choices.template
+        return self.saved.logits == 1 and takes_pairs and not hints
+
     def _classifier_choices(self) -> list[str]:
         names = ("labels", "label_names", "problem_type", "template")
         return [name for name in names if getattr(self.choices, name)]
 
     def _named_task(self) -> Task | None:
-        if self.saved.config.get("model_type") != "qwen3":
-            return None
-        names = [source.name for source in self.saved.sources]
-        for name in (*names, str(self.saved.config.get("_name_or_path"))):
-            if found := _PUBLISHED_NAME.findall(name):
-                return "rerank" if found[-1].lower() == "reranker" else "embed"
-        return None
+        return published_task(self.saved.config, [source.name for source in self.saved.sources])
 
     def _applies(self, declared: Declared) -> bool:
         """A model that was given another head may still lie among the old one's modules."""
@@ -321,9 +322,7 @@ class _Reader:
 
     def _default_template(self, description: Description, head: Head) -> str | None:
         if self.task == "embed":
-            like_qwen = description.pooling in ([], ["lasttoken"]) and description.include_prompt
-            takes_it = self.saved.causal and like_qwen and not description.message_format
-            return QWEN3_EMBEDDING_TEMPLATE if takes_it else None
+            return self._instruction_template(description)
         if self.task != "rerank" or (self.declared and self.declared.listed):
             return None
         if head.tokens:
@@ -338,19 +337,29 @@ class _Reader:
         )
         return QWEN3_RERANKER_TEMPLATE
 
+    def _instruction_template(self, description: Description) -> str | None:
+        """Without one, an embedder takes an instruction as a plain prompt."""
+        pools_last = description.pooling in ([], ["lasttoken"]) and description.include_prompt
+        if not (self.saved.causal and pools_last) or description.message_format:
+            return None
+        if (own := instruction_template(description.prompts)) or self._named_task() != "embed":
+            return own
+        self.notes.guesses.append(
+            "an instruction takes Qwen3-Embedding's wording, by the model's name. --template sets "
+            "another."
+        )
+        return QWEN3_EMBEDDING_TEMPLATE
+
     def _with_length(self, description: Description, head: Head) -> Description:
-        limit, tokenizer, chosen = self.saved.token_limit, self.tokenizer, self.choices.max_tokens
-        stated = tokenizer.max_length if tokenizer else None
-        # sentence-transformers always truncates. Without it, few have chosen the stated length.
-        usual = limit if self.declared and self.declared.listed else DEFAULT_MAX_TOKENS
-        if self.task == "generate":  # transformers' generate heeds no tokenizer's length either.
-            stated = usual = limit
-        max_tokens = min(chosen or min(stated or limit, usual), limit)
+        tokenizer, chosen = self.tokenizer, self.choices.max_tokens
+        limit = min(self.saved.token_limit, MAX_RUN_TOKENS)
+        # transformers' generate heeds no tokenizer's length either.
+        stated = tokenizer.max_length if tokenizer and self.task != "generate" else None
+        max_tokens = min(chosen or stated or limit, limit)
         if chosen and chosen > limit:
             self.notes.warnings.append(f"texts are cut at {limit} tokens, the model's own limit.")
-        self.overrides |= (
-            {"max_tokens": max_tokens} if chosen else {"at_most_tokens": min(usual, limit)}
-        )
+        if chosen:
+            self.overrides["max_tokens"] = max_tokens
         side = self.choices.truncation_side or (tokenizer.truncation_side if tokenizer else "right")
         return replace(description, max_tokens=max_tokens, token_limit=limit, truncation_side=side)
 

@@ -1,21 +1,28 @@
-"""A checkpoint's tokenizer and its settings, as transformers 5 loads them."""
+"""A checkpoint's tokenizer and its settings.
 
-import base64
-import json
+tokenizer.json is the tokenizer that the authors had in memory when they saved, so it is taken as it
+is. transformers 5 keeps only the vocabulary of most, and builds the rest from the named class.
+"""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
-from onnxruntime_ep_amx.export.describing import tokenizer_classes as classes
 from onnxruntime_ep_amx.export.describing.saved import Notes, Saved, Settings
-from onnxruntime_ep_amx.export.describing.tokenizer_classes import TokenizerClass, Vocabulary
+from onnxruntime_ep_amx.export.describing.vocabularies import RECIPES, VOCABULARY_FILES, Recipe
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, read_json
 from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.text.tokenizing import Frame
 
 _TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+# The classes that give a model no token types, whatever the file says, and their model types.
+_UNTYPED = {
+    *("camembert", "distilbert", "gemma", "gemma3_text", "gpt2", "llama", "mistral", "modernbert"),
+    *("mpnet", "qwen2", "qwen3", "roberta", "xlm-roberta", "xlmroberta", "tokenizersbackend"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,44 +41,49 @@ def read_tokenizer(
     saved: Saved, arguments: dict[str, Any], lowercase: bool, notes: Notes
 ) -> SavedTokenizer | None:
     """`arguments` and `lowercase` are what sentence-transformers adds when it loads one."""
-    if (source := saved.holder(TOKENIZER_FILE, "vocab.txt", "vocab.json")) is None:
+    if (source := saved.holder(TOKENIZER_FILE, *VOCABULARY_FILES)) is None:
         return None
     folder = source.folder
-    stored = Settings.read(folder / TOKENIZER_FILE)
     settings = _settings(folder, arguments)
-    name = _class_name(settings, saved, stored)
-    kind = classes.CLASSES.get(name)
-    if kind is None and not stored.values:
+    kind, recipe = _kind(settings, saved), None
+    if not (folder / TOKENIZER_FILE).is_file() and (recipe := RECIPES.get(kind)) is None:
         return None
-    if (kind is None and name != classes.AS_STORED) or settings.values.get("auto_map"):
+    if settings.values.get("auto_map"):
         notes.guesses.append(f"{TOKENIZER_FILE} does all that the tokenizer's own class does.")
-    if settings.get("fix_mistral_regex", bool) and "{Lu}" not in str(
-        stored.get("pre_tokenizer", Any)
-    ):
-        raise settings.refusal("fix_mistral_regex")
 
-    named = _named_tokens(settings, kind)
+    named = _named_tokens(settings, recipe)
+    spellings = {key: token.content for key, token in named.items()}
     try:
-        tokenizer = _build(folder, stored, settings, kind, named)
+        if recipe:
+            tokenizer = recipe.build(folder, settings, spellings)
+        else:
+            tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        tokenizer.add_tokens(_missing_tokens(folder, settings, named, tokenizer))
+        if recipe:
+            recipe.add_frame(tokenizer, settings, spellings)
+        stored_side = (tokenizer.truncation or {}).get("direction", "right")
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        _check_agreement(tokenizer, settings, spellings, notes)
     except AmxError:
         raise
     except Exception as error:  # The library raises nothing narrower.
-        raise AmxError(f"Cannot read the tokenizer in {folder}: {error}") from error
+        where = folder if recipe else folder / TOKENIZER_FILE
+        raise AmxError(f"Cannot read the tokenizer in {where}: {error}") from error
     if lowercase:
         steps = [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
         tokenizer.normalizer = normalizers.Sequence(steps)
     inputs = settings.get("model_input_names", list[str])
     length = settings.get("model_max_length", int | float) or settings.get("max_len", int)
-    stored_side = stored.part("truncation").get("direction", str, "Right").lower()
     return SavedTokenizer(
         folder,
         tokenizer,
         max_length=length and int(min(length, 2**63)),
         truncation_side=settings.get("truncation_side", Side, stored_side),
-        token_types="token_type_ids" in inputs if inputs else bool(kind and kind.gives_types),
+        token_types="token_type_ids" in inputs if inputs else kind not in _UNTYPED,
         split_special_tokens=settings.get("split_special_tokens", bool, False),
         chat_template=_chat_template(folder, settings),
-        named_tokens={key: token.content for key, token in named.items()},
+        named_tokens=spellings,
     )
 
 
@@ -83,16 +95,13 @@ def _settings(folder: Path, arguments: dict[str, Any]) -> Settings:
     return Settings(config.where, values | arguments)
 
 
-def _class_name(settings: Settings, saved: Saved, stored: Settings) -> str:
-    model_type = str(saved.config.get("model_type"))
-    if model_type in classes.FORCED_BY_MODEL_TYPE:
-        return classes.FORCED_BY_MODEL_TYPE[model_type]
+def _kind(settings: Settings, saved: Saved) -> str:
+    """The tokenizer's class, as `bert` for BertTokenizerFast, or else the model's type."""
     named = str(settings.get("tokenizer_class", str) or saved.config.get("tokenizer_class") or "")
-    name = named.removesuffix("Fast").removesuffix("Tokenizer")
-    steps = [stored.values.get(key) for key in ("pre_tokenizer", "decoder")]
-    if name == "TokenizersBackend" or (name == "Llama" and "ByteLevel" in str(steps)):
-        return classes.AS_STORED
-    return name or classes.BY_MODEL_TYPE.get(model_type, classes.AS_STORED)
+    stem = named.removesuffix("Fast").removesuffix("Tokenizer").lower()
+    if stem == "pretrained" and "backend" in settings.values:  # Saved by transformers 5.
+        return "tokenizersbackend"
+    return stem or str(saved.config.get("model_type"))
 
 
 def _token(stored: Any, **forced: bool) -> AddedToken:
@@ -101,10 +110,8 @@ def _token(stored: Any, **forced: bool) -> AddedToken:
     return AddedToken(**flags)
 
 
-def _named_tokens(settings: Settings, kind: TokenizerClass | None) -> dict[str, AddedToken]:
-    named: dict[str, Any] = {
-        f"{name}_token": t for name, t in (kind.tokens if kind else {}).items()
-    }
+def _named_tokens(settings: Settings, recipe: Recipe | None) -> dict[str, AddedToken]:
+    named: dict[str, Any] = dict(recipe.tokens) if recipe else {}
     for key, value in settings.values.items():
         if key.endswith("_token") and isinstance(value, str | dict | None):
             named[key] = value
@@ -113,74 +120,13 @@ def _named_tokens(settings: Settings, kind: TokenizerClass | None) -> dict[str, 
     return {key: _token(value, special=True) for key, value in named.items() if value}
 
 
-def _build(
-    folder: Path,
-    stored: Settings,
-    settings: Settings,
-    kind: TokenizerClass | None,
-    named: dict[str, AddedToken],
-) -> Tokenizer:
-    contents = {key.removesuffix("_token"): token.content for key, token in named.items()}
-    if kind is None:
-        tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-    else:
-        tokenizer = kind.build(_vocabulary(folder, stored), settings, contents.get("unk", ""))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    tokenizer.add_tokens(_added_tokens(folder, stored, settings, named, tokenizer))
-
-    if kind and kind.frame:
-        first, last = (contents[name] for name in kind.frame)
-        second = f"$B:1 {last}:1" if kind.typed_pairs else f"{last} $B {last}"
-        _set_frame(tokenizer, [first], [last], second.split())
-    elif kind and (frame := stored.values.get("post_processor")):
-        shell = json.loads(Tokenizer(models.BPE()).to_str()) | {"post_processor": frame}
-        tokenizer.post_processor = Tokenizer.from_str(json.dumps(shell)).post_processor
-    elif not stored.values:  # Beside a tokenizer.json, these two settings count for nothing.
-        before, after = (
-            [contents[name]] if settings.get(f"add_{name}_token", bool) and name in contents else []
-            for name in ("bos", "eos")
-        )
-        _set_frame(tokenizer, before, after, [f"{each}:1" for each in (*before, "$B", *after)])
-    return tokenizer
-
-
-def _set_frame(
-    tokenizer: Tokenizer, before: list[str], after: list[str], second: list[str]
-) -> None:
-    single = [*before, "$A", *after]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=single,
-        pair=single + second,
-        special_tokens=[(token, tokenizer.token_to_id(token)) for token in (*before, *after)],
-    )
-
-
-def _vocabulary(folder: Path, stored: Settings) -> Vocabulary:
-    if not stored.values:
-        if (folder / "vocab.txt").is_file():
-            return Vocabulary(models.WordPiece.read_file(str(folder / "vocab.txt")), [], None)
-        files = (str(folder / name) for name in ("vocab.json", "merges.txt"))
-        return Vocabulary(*models.BPE.read_file(*files), None)
-    model, normalizer = stored.part("model").values, stored.part("normalizer")
-    merges = (
-        pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", [])
-    )
-    steps = normalizer.get("normalizers", list, [normalizer.values])
-    charsmap = next(filter(None, (step.get("precompiled_charsmap") for step in steps)), None)
-    return Vocabulary(
-        model["vocab"], [(a, b) for a, b in merges], charsmap and base64.b64decode(charsmap)
-    )
-
-
-def _added_tokens(
-    folder: Path,
-    stored: Settings,
-    settings: Settings,
-    named: dict[str, AddedToken],
-    tokenizer: Tokenizer,
+def _missing_tokens(
+    folder: Path, settings: Settings, named: dict[str, AddedToken], tokenizer: Tokenizer
 ) -> list[AddedToken]:
-    """In the order that gives them their ids."""
+    """Those that only the other files add or call special, in the order that gives them their ids.
+
+    A token that has no id in any file has no embedding either, and is left out.
+    """
     lists = (settings.values.get(f"{which}_special_tokens") for which in ("extra", "additional"))
     extra = next((each for each in lists if each and isinstance(each, list)), [])
     special = [*named.values(), *(_token(each, special=True) for each in extra)]
@@ -188,18 +134,45 @@ def _added_tokens(
     by_id: dict[int, AddedToken] = {}
     if (listed := settings.get("added_tokens_decoder", dict)) is not None:
         by_id = {int(id): _token(token) for id, token in listed.items()}
-    else:
+    elif (file := folder / "added_tokens.json").is_file():
         spellings = {token.content for token in special}
-        if (file := folder / "added_tokens.json").is_file():
-            by_id = {id: _token(t, special=t in spellings) for t, id in read_json(file).items()}
-        by_id |= {token["id"]: _token(token) for token in stored.get("added_tokens", list, [])}
+        by_id = {id: _token(t, special=t in spellings) for t, id in read_json(file).items()}
+    numbered = [by_id[id] for id in sorted(by_id)]
+    are_special = {token.content for token in (*special, *numbered) if token.special}
 
-    tokens = [by_id[id] for id in sorted(by_id)]
-    for token in tokens:
-        if any(token.content == each.content for each in named.values()):
-            token.special = True
-    known = {each.content for each in (*tokens, *tokenizer.get_added_tokens_decoder().values())}
-    return tokens + [token for token in special if token.content not in known]
+    stored = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    in_vocabulary = (token for token in special if tokenizer.token_to_id(token.content) is not None)
+    missing: dict[str, AddedToken] = {}
+    for declared in (*numbered, *in_vocabulary):
+        token = stored.get(declared.content, declared)
+        becomes_special = token.content in are_special and not token.special
+        if token is declared or becomes_special:
+            token.special = token.content in are_special
+            missing.setdefault(token.content, token)
+    return list(missing.values())
+
+
+def _check_agreement(
+    tokenizer: Tokenizer, settings: Settings, spellings: dict[str, str], notes: Notes
+) -> None:
+    """Saving writes a setting to both files, so where they disagree one was edited by hand."""
+    normalizer, splitter, frame = tokenizer.normalizer, tokenizer.pre_tokenizer, Frame(tokenizer, 1)
+    if settings.get("fix_mistral_regex", bool) and "{Lu}" not in tokenizer.to_str():
+        raise settings.refusal("fix_mistral_regex")
+    does = {}
+    if isinstance(normalizer, normalizers.BertNormalizer):
+        does["do_lower_case"] = normalizer.lowercase
+    if isinstance(splitter, pre_tokenizers.ByteLevel):
+        does["add_prefix_space"] = splitter.add_prefix_space
+    for name, ids in (("bos_token", frame.opening), ("eos_token", frame.closing)):
+        if name in spellings and settings.values.get(f"add_{name}"):
+            does[f"add_{name}"] = tokenizer.token_to_id(spellings[name]) in ids
+    for key, value in does.items():
+        if settings.get(key, bool, value) != value:
+            notes.warnings.append(
+                f"the tokenizer's settings say {key} = {not value}, and {TOKENIZER_FILE} does the "
+                "opposite. The file counts: if the setting is meant, put it into the file."
+            )
 
 
 def _chat_template(folder: Path, settings: Settings) -> str | None:

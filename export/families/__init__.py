@@ -27,7 +27,9 @@ def families() -> dict[str, Family]:
 def read_architecture(stored: Mapping[str, Any]) -> Architecture:
     """What a config says that the model computes. Anything else is refused by name."""
     config = Config(stored)
-    model_type, classes = str(config.get("model_type")), config.listed("architectures")
+    model_type = str(config.get("model_type"))
+    # FSDP trains a subclass with a name of its own, which transformers 4 saves.
+    classes = [str(name).removeprefix("FSDP") for name in config.listed("architectures")]
     if model_type not in families() or any(name not in _known_classes() for name in classes):
         raise AmxError(
             f"The architecture {classes} (model_type {model_type}) is not supported. These are, as "

@@ -19,6 +19,7 @@ NAMES = Names(
     token_types="embeddings.token_type_embeddings",
     positions="embeddings.position_embeddings",
     embedding_norm="embeddings.LayerNorm",
+    masked_heads=("cls.predictions.decoder", "lm_head.decoder"),
     spare=("cls", "lm_head", "pooler"),
     layers="encoder.layer",
     qkv=("attention.self.query", "attention.self.key", "attention.self.value"),

@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.export.families import bert
 
 NAMES = replace(
     bert.NAMES,
+    masked_heads=("vocab_projector",),
     spare=("vocab_layer_norm", "vocab_projector", "vocab_transform"),
     layers="transformer.layer",
     qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),

@@ -22,6 +22,7 @@ NAMES = Names(
     words="embeddings.tok_embeddings",
     embedding_norm="embeddings.norm",
     final_norm="final_norm",
+    masked_heads=("decoder",),
     spare=("decoder", "head"),
     layers="layers",
     qkv="attn.Wqkv",

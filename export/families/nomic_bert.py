@@ -19,6 +19,7 @@ NAMES = replace(
     embedding_norm=bert.NAMES.embedding_norm,
     final_norm=None,
     lm_head=None,
+    masked_heads=bert.NAMES.masked_heads,
     spare=bert.NAMES.spare,
     attention_norms=NormPlaces(sum="post_attention_layernorm"),
     mlp_norms=NormPlaces(sum="post_mlp_layernorm"),
@@ -34,12 +35,23 @@ RENAMED = {
     "norm1": ["post_attention_layernorm"],
     "norm2": ["post_mlp_layernorm"],
 }
+# The checkpoints' own code has GPT-2's names for these. A config may hold either name, or both.
+OLDER_KEYS = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "layer_norm_eps": "layer_norm_epsilon",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "rope_theta": "rotary_emb_base",
+}
 
 
-def describe(config: Config) -> Architecture:
-    base = bert.describe(
-        Config({"hidden_act": "silu", "max_position_embeddings": 2048, **config.stored})
-    )
+def describe(stored: Config) -> Architecture:
+    values = {key: stored.get(key, stored.get(older)) for key, older in OLDER_KEYS.items()}
+    stored.only(**{older: values[key] for key, older in OLDER_KEYS.items()})
+    values |= {"hidden_act": stored.get("hidden_act", "silu")}
+    config = Config({**stored.stored, **values, "max_position_embeddings": _max_length(stored)})
+    base = bert.describe(config)
     head_dim = config.size("head_dim", base.head_dim)
     theta = Config(config.section("rope_parameters")).get(
         "rope_theta", config.get("rope_theta", 1000)
@@ -48,9 +60,7 @@ def describe(config: Config) -> Architecture:
     config.only(activation_function="swiglu", causal=False, prenorm=False, parallel_block=False)
     config.only(qkv_proj_bias=False, mlp_fc1_bias=False, mlp_fc2_bias=False, use_rms_norm=False)
     config.only(rotary_emb_base=theta, rotary_emb_fraction=1, rotary_emb_interleaved=False)
-    config.only(
-        rotary_emb_scale_base=None, moe_every_n_layers=0, layer_norm_epsilon=base.norm.epsilon
-    )
+    config.only(rotary_emb_scale_base=None, rotary_head_dim=False, moe_every_n_layers=0)
     return replace(
         base,
         names=NAMES,
@@ -61,6 +71,13 @@ def describe(config: Config) -> Architecture:
         output_bias=False,
         mlp_bias=False,
     )
+
+
+def _max_length(config: Config) -> int:
+    length = config.size("n_positions", config.get("max_position_embeddings", 2048))
+    if config.get("rotary_scaling_factor"):  # Past that, the frequencies depend on the length.
+        return min(length, config.size("max_trained_positions", 2048))
+    return length
 
 
 FAMILY = Family({"nomic_bert": "NomicBert"}, "nomic_bert", describe, RENAMED, has_auto_map=True)

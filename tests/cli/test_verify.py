@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config
@@ -26,7 +27,7 @@ TEXTS = [
     "good",
     "the movie was bad",
     "[bold]<|im_end|",
-    "neutral " * 600 + "no",
+    "neutral " * 1100 + "no",
     "yes no",
     "bad good",
 ]
@@ -114,6 +115,41 @@ def test_a_wrong_prompt_or_cut_fails_whatever_the_tolerance(verify, fault, token
     plant(folder, **fault)
     result = verify(folder, "--tolerance", 99, status=1)
     assert f"first differ at token {token}:" in result.out and "token ids differ" in result.err
+
+
+@pytest.mark.parametrize("named", ["RobertaTokenizer", "XLMRobertaTokenizerFast"])
+@pytest.mark.parametrize("embeds", [False, True])
+def test_the_reference_takes_the_stored_tokenizer_whatever_class_is_named(verify, named, embeds):
+    checkpoint = make_bert("base", "score")
+    if embeds:
+        save_embedder(checkpoint := Path("saved"), "base")
+    edit_config(checkpoint, "tokenizer_config.json", tokenizer_class=named)
+    folder = amx.export_model(checkpoint, "out", fuse=False)
+    verify(folder, *EXACT)
+
+    rebuilt = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    rebuilt.pre_tokenizer = None
+    rebuilt.save(str(folder / "tokenizer.json"))
+    assert "token ids differ" in verify(folder, status=1).err
+
+
+def test_a_folder_that_cuts_short_of_the_checkpoints_length_fails(verify, exported):
+    folder = shutil.copytree(exported("classifier", fuse=False).folder, "out")
+    plant(folder, format_version=2, max_tokens=512, overrides={"at_most_tokens": 512})
+    assert "first differ at token 513:" in verify(folder, status=1).out
+
+
+def test_the_reference_knows_where_robertas_positions_end(verify):
+    checkpoint = make_checkpoint(
+        "saved", "roberta", dtype=torch.float32, max_position_embeddings=40
+    )
+    assert "(1 truncated)" in verify(amx.export_model(checkpoint, "out", fuse=False), *EXACT).out
+
+
+def test_labels_of_several_tokens_find_room_after_a_long_text(verify, exported):
+    options = {"labels": {"a": " unheard", "b": " yes"}, "template": "Review: {text} Sentiment:"}
+    folder = amx.export_model(exported("prompted").checkpoint, "out", fuse=False, **options)
+    assert "(1 truncated)" in verify(folder, *EXACT).out
 
 
 def test_a_wrong_pooling_fails(verify):

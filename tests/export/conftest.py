@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.support.checkpoints import make_checkpoint
+from tests.support.folders import exported  # noqa: F401
 
 
 @pytest.fixture(scope="package")

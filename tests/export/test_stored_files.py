@@ -45,8 +45,8 @@ def as_hub_cache(folder):
 
 
 def test_a_newer_format_is_refused(exported):
-    edit_manifest(exported, format_version=4)
-    with pytest.raises(AmxError, match=r"format version 4.* version 3: upgrade"):
+    edit_manifest(exported, format_version=5)
+    with pytest.raises(AmxError, match=r"format version 5.* version 4: upgrade"):
         read_manifest(exported)
 
 

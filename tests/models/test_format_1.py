@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from onnxruntime_ep_amx import Classifier
 from onnxruntime_ep_amx.stored.manifest import parse_manifest
@@ -33,8 +34,15 @@ def test_a_stored_folder_gives_its_logits(isa, weights):
 
 
 @pytest.mark.parametrize("case", json.loads((STORED / "prompts.json").read_text()), ids=range(6))
-def test_texts_get_the_ids_that_release_0_1_gave_them(case):
+def test_a_migrated_manifest_lays_texts_out(case):
+    """A template's ids are those of release 0.1. Without one, the tokenizer's own cut is right."""
     stored = {"format_version": 1, "max_tokens": 25} | case
     encoder = Encoder(STORED / "bf16/tokenizer.json", parse_manifest(stored, {}, "folder"))
     (row,) = encoder.encode([case["texts"]], case["instruction"])
-    assert (row.ids, row.truncated) == (case["ids"], case["truncated"])
+    expected = case["ids"]
+    if case["template"] is None and case["instruction"] is None:
+        tokenizer = Tokenizer.from_file(str(STORED / "bf16/tokenizer.json"))
+        tokenizer.encode_special_tokens = True
+        tokenizer.enable_truncation(25)
+        expected = tokenizer.encode(*case["texts"]).ids
+    assert (row.ids, row.truncated) == (expected, case["truncated"])

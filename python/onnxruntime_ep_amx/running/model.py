@@ -19,6 +19,7 @@ from onnxruntime_ep_amx.running.batching import (
     pad,
 )
 from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB, Keep, KvCache, keep_for
+from onnxruntime_ep_amx.running.outdated import outdated_warning
 from onnxruntime_ep_amx.running.runtime import selected_isa
 from onnxruntime_ep_amx.running.scopes import TOKEN_MASK
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, unit_length
@@ -80,15 +81,17 @@ class Model:
         self.cache = KvCache(kv_cache_mb)
         # Threads that spin on after a run start the next sooner, and halve another session's speed.
         spinning = {"session.force_spinning_stop": str(int(takes_turns))}
-        session_config = self.cache.session_config | spinning
+        unread_padding = {"ep.amx.skip_padding": "1"}
+        session_config = self.cache.session_config | spinning | unread_padding
         self._session = open_session(whole_graph(folder), threads, session_config)
         max_tokens = self._default_max_tokens() if max_tokens is None else max_tokens
         self.max_tokens = self._before_labels(max_tokens, spellings) if spellings else max_tokens
-        self.encoder = Encoder(
-            Path(folder, TOKENIZER_FILE),
-            replace(manifest, max_tokens=self.max_tokens),
-            special_tokens=special_tokens,
-        )
+        layout = replace(manifest, max_tokens=self.max_tokens)
+        if manifest.task == "rerank" and not (manifest.template or manifest.message_format):
+            layout = replace(layout, task="classify")  # As a classifier, it takes one text too.
+        self.encoder = Encoder(Path(folder, TOKENIZER_FILE), layout, special_tokens=special_tokens)
+        if warning := outdated_warning(Path(folder), config, manifest, self.encoder.tokenizer):
+            warn_once(warning)
         self._zero_shot = ZeroShot(self.encoder.tokenizer, spellings) if spellings else None
         self.back_end = selected_isa() if manifest.fused else "stock ONNX Runtime"
         self._inputs = {value.name for value in self._session.get_inputs()}

@@ -67,7 +67,10 @@ def read_config(folder: StrPath) -> dict[str, Any]:
 def read_manifest(folder: StrPath) -> Manifest:
     config = read_config(folder)
     if not isinstance(stored := config.get(MANIFEST_KEY), dict):
-        raise AmxError(f"{folder} is not an exported model: run `ort-amx export` on it first")
+        raise AmxError(
+            f"{folder} is not an exported model: run `ort-amx export` on a checkpoint, or "
+            "`ort-amx optimize` on an ONNX graph"
+        )
     return parse_manifest(stored, config, str(folder))
 
 

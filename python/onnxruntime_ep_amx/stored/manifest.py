@@ -8,8 +8,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from onnxruntime_ep_amx.messages import AmxError
 
-FORMAT_VERSION = 3
-DEFAULT_MAX_TOKENS = 512
+FORMAT_VERSION = 4
+DEFAULT_MAX_TOKENS = 512  # Formats 1 to 3 cut there, unless told otherwise.
 
 # What Qwen3-Embedding and Qwen3-Reranker were trained on. Format 1 assumed both of every model.
 QWEN3_EMBEDDING_TEMPLATE = "Instruct: {instruction}\nQuery:{text}"
@@ -43,7 +43,6 @@ class Description:
     token_limit: int | None = None
     truncation_side: Side = "right"
     keep_chat_suffix: bool = False
-    format_1_truncation: bool = False
 
     labels: dict[str, str] | None = None
     score_function: ScoreFunction = "softmax"
@@ -61,6 +60,10 @@ class Description:
     suppress_tokens: list[int] = field(default_factory=list)
     repetition_penalty: float = 1.0
     top_k: int | None = None
+    min_p: float | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_new_tokens: int | None = None
 
     # What did not come from the checkpoint. `verify` tells its reference nothing else.
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -76,11 +79,6 @@ class Manifest(Description):
     base: str | None = None
     base_revision: str | None = None
     checksums: dict[str, str] = field(default_factory=dict)
-
-
-def lowest_format(description: Description) -> int:
-    """A folder claims no more than it needs, so that older releases open what they understand."""
-    return 3 if description.whole_vocabulary else 2
 
 
 def parse_manifest(stored: Mapping[str, Any], config: Mapping[str, Any], folder: str) -> Manifest:

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import Description
-from onnxruntime_ep_amx.text.tokenizing import TextTokenizer
+from onnxruntime_ep_amx.text.tokenizing import CUT_WORD_TOKENS, TextTokenizer
 
 Message = Mapping[str, Any]
 Conversation = Sequence[Message]
@@ -58,7 +58,9 @@ class Chat:
             ]
             for filler in ("0", "1 2 3 4")
         )
-        one, other = self._tokenizer.ids([self.render(each) for each in emptied])
+        most = self._description.max_tokens + CUT_WORD_TOKENS
+        endings = [self._tokenizer.clip(self.render(each), most, "left") for each in emptied]
+        one, other = self._tokenizer.ids(endings)
         pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
         common = next((count for count, (a, b) in pairs if a != b), 0)
         return self._tokenizer.unmark(one[len(one) - common :])

@@ -1,7 +1,8 @@
 """Prompt templates: a text with placeholders, in which any other braces are ordinary characters."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from onnxruntime_ep_amx.messages import AmxError
 
@@ -14,6 +15,12 @@ QWEN3_RERANKER_TEMPLATE = (
 )
 QWEN3_RERANKER_LABELS = {"no": "no", "yes": "yes"}
 
+# Both call themselves causal models. In a copy without their modules, only the name tells.
+_PUBLISHED_NAME = re.compile(r"qwen3-(reranker|embedding)", re.IGNORECASE)
+# A prompt that frames an instruction, as "Instruct: ...\nQuery: " and "<instruct>...\n<query>" do.
+_FRAMED_INSTRUCTION = re.compile(
+    r"(<?(?:instruct|instruction|task)[:>] ?).+?( ?\n ?<?query[:>]\s?)", re.IGNORECASE | re.DOTALL
+)
 _PLACEHOLDER = re.compile(r"\{(text|query|document|instruction)\}")
 _TEXT, _PAIR = ("text",), ("query", "document")
 FORMS: dict[str, list[tuple[str, ...]]] = {
@@ -36,6 +43,26 @@ class Template:
     def fill(self, texts: Sequence[str], instruction: str | None) -> str:
         values = dict(zip(self.fields, texts, strict=True), instruction=instruction or "")
         return _PLACEHOLDER.sub(lambda match: values[match[1]], self._source)
+
+
+def published_task(
+    config: Mapping[str, Any], names: Sequence[str]
+) -> Literal["rerank", "embed"] | None:
+    """Whether a model is Qwen3-Reranker or Qwen3-Embedding, by the first name that tells."""
+    if config.get("model_type") != "qwen3":
+        return None
+    for name in (*names, str(config.get("_name_or_path"))):
+        if found := _PUBLISHED_NAME.findall(name):
+            return "rerank" if found[-1].lower() == "reranker" else "embed"
+    return None
+
+
+def instruction_template(prompts: Mapping[str, str]) -> str | None:
+    """The wording that an embedder's own prompts put around an instruction, if they have one."""
+    for prompt in (prompts.get("query", ""), *prompts.values()):
+        if framed := _FRAMED_INSTRUCTION.fullmatch(prompt):
+            return f"{framed[1]}{{instruction}}{framed[2]}{{text}}"
+    return None
 
 
 def template_hints(source: str) -> list[str]:

@@ -8,11 +8,13 @@ import onnx_ir as ir
 
 from onnxruntime_ep_amx.export.describing.summary import log_summary
 from onnxruntime_ep_amx.export.foreign import describe_graph
-from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest
+from onnxruntime_ep_amx.export.sources import locate
+from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest, write_truncation
 from onnxruntime_ep_amx.graph_passes import NotFusable, Report, fuse
 from onnxruntime_ep_amx.graph_passes.checks import check_valid, distances
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
 from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.running.outdated import LAST_OUTDATED_FORMAT
 from onnxruntime_ep_amx.running.sessions import open_session
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import (
@@ -41,15 +43,19 @@ from onnxruntime_ep_amx.stored.onnx_files import (
 TOLERANCES = {"bf16": 0.05, "int8": 0.15, "int4": 0.5}
 
 
-def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16") -> Path:
+def optimize_model(
+    source: StrPath, output_dir: StrPath, *, weights: str = "bf16", revision: str | None = None
+) -> Path:
     """Fuse another exporter's classifier or feature extractor, and return its new folder.
 
     Args:
-        source: An .onnx file, or a folder with one. The tokenizer and config beside it are kept.
+        source: An .onnx file, a folder with one, or a hub name. The tokenizer and config beside
+            the graph are kept.
         output_dir: A new or empty folder, or an earlier export, which is replaced.
         weights: bf16, int8 or int4.
+        revision: A branch, tag or commit of a model on the hub.
     """
-    path = find_model(source)
+    path = find_model(_fetched(source, revision))
     # On the hub, graphs lie in onnx/, below their tokenizer and config.
     nested = path.parent.name == "onnx" and not (path.parent / CONFIG_FILE).exists()
     home = path.parent.parent if nested else path.parent
@@ -67,7 +73,10 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
         check_valid(original)
         described = None
         if MANIFEST_KEY in config:  # An unfused export of our own.
-            description: Description = read_manifest(home)
+            manifest = read_manifest(home)
+            # Fusing mends nothing, so the new folder must not pass for a newer export.
+            version = max(manifest.format_version, LAST_OUTDATED_FORMAT)
+            description: Description = replace(manifest, format_version=version)
             copy_tokenizer(home, staged)
         else:
             described = describe_graph(original, home, config, max_length)
@@ -90,10 +99,21 @@ def optimize_model(source: StrPath, output_dir: StrPath, *, weights: str = "bf16
         description = replace(
             description, causal=report.causal, token_limit=limit, max_tokens=length
         )
+        write_truncation(staged, description)
         write_manifest(staged, config, description, weights=weights, fused=True)
     if described and report.takes_text:
         log_summary(description, described.head.names, described.notes)
     return Path(output_dir)
+
+
+def _fetched(source: StrPath, revision: str | None) -> StrPath:
+    if Path(source).is_file() or Path(source).suffix.lower() == ".onnx":
+        if revision is not None:
+            raise AmxError(f"A revision applies to a model on the hub, and {source} is a file")
+        return source
+    repository = locate(source, revision)
+    repository.download(f"{MODEL_FILE}*", f"onnx/{MODEL_FILE}*")  # With its external data.
+    return repository.folder
 
 
 def _warn_of_other_theta(report: Report, config: dict[str, Any]) -> None:

@@ -52,6 +52,11 @@ class SpelledLabels(Library):
         self.tokenizer, self.network = loading.load_tokenizer(files), loading.load_causal(files)
         self._spellings, self._reranks = list(overrides["labels"].values()), task == "rerank"
 
+    @property
+    def token_limit(self) -> int:
+        """A label must fit too, and has at most a token for each byte."""
+        return super().token_limit - max(len(each.encode()) for each in self._spellings)
+
     def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
         refuse_prompts(prompting)
         tokenizer, add = self.tokenizer, formatted.add_special_tokens

@@ -32,6 +32,18 @@ class Library(ABC):
         self.lays_out_messages = False
 
     @property
+    def token_limit(self) -> int:
+        """The longest text that the model has positions for."""
+        config, embeddings = (
+            self.network.config,
+            getattr(self.network.base_model, "embeddings", None),
+        )
+        limit = int(getattr(config, "n_positions", config.max_position_embeddings))
+        # RoBERTa's and MPNet's positions start after the pad id.
+        pad_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        return limit if pad_id is None else limit - int(pad_id) - 1
+
+    @property
     def max_tokens(self) -> int:
         return int(self.tokenizer.model_max_length)
 
@@ -90,10 +102,6 @@ class _SentenceTransformers(Library):
         self._model, self._transformer = model, model[0]
         if files.adapter and not home_is_adapter:
             self._transformer.model = loading.load_adapted_trunk(files.model, files.adapter)
-            if files.tokenizer == files.adapter:
-                length = model.max_seq_length
-                self._transformer.processor = loading.load_tokenizer(files)
-                model.max_seq_length = length
         if not (files.nearest("modules.json") / "modules.json").exists():
             self._transformer.modality_config = self._without_messages()  # transformers saved it.
         self.tokenizer, self.network = self._transformer.tokenizer, self._transformer.model
@@ -134,7 +142,8 @@ class SentenceTransformer(_SentenceTransformers):
 
         home = files.nearest("modules.json")
         options = dict(loading.OPTIONS)
-        model: Any = st.SentenceTransformer(str(home), device="cpu", model_kwargs=options)
+        with loading.sentence_transformers_tokenizer(files):
+            model: Any = st.SentenceTransformer(str(home), device="cpu", model_kwargs=options)
         if "pooling" in overrides and not (home / "modules.json").exists():
             model[1] = type(model[1])(model[0].get_embedding_dimension(), overrides["pooling"])
         super().__init__(model, files, home == files.adapter)
@@ -151,7 +160,8 @@ class CrossEncoder(_SentenceTransformers):
         import sentence_transformers as st
 
         home = files.adapter or files.model
-        model = st.CrossEncoder(str(home), device="cpu", model_kwargs={**loading.OPTIONS})
+        with loading.sentence_transformers_tokenizer(files):
+            model = st.CrossEncoder(str(home), device="cpu", model_kwargs={**loading.OPTIONS})
         super().__init__(model.eval(), files, home == files.adapter)
         self._reranks, self._problem_type = task == "rerank", overrides.get("problem_type")
 

@@ -1,14 +1,18 @@
 """A checkpoint or an adapter, as transformers and PEFT load it in float32."""
 
+import inspect
 import json
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import huggingface_hub
 import safetensors
 import torch
 import transformers
+from transformers.models.auto import tokenization_auto
 
 # Neither a checkpoint's code nor its pickled weights are ever run.
 OPTIONS: dict[str, Any] = {"use_safetensors": True, "dtype": torch.float32}
@@ -49,10 +53,41 @@ def find_files(
     return Files(_fetch(base or named, base_revision or revision), folder)
 
 
-def load_tokenizer(files: Files) -> Any:
+def load_tokenizer(files: Files, **arguments: Any) -> Any:
+    """AutoTokenizer would keep only the vocabulary of a tokenizer.json, and rebuild the rest."""
+    folder, arguments = files.tokenizer, arguments | {"trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(files.model, trust_remote_code=False)
-    return transformers.AutoTokenizer.from_pretrained(
-        files.tokenizer, config=config, trust_remote_code=False
+    if not (folder / "tokenizer.json").exists():
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **arguments)
+    stored = tokenization_auto.get_tokenizer_config(folder)
+    name = stored.get("tokenizer_class") or getattr(config, "tokenizer_class", None)
+    whole: Any = transformers.TokenizersBackend
+    kind = tokenization_auto.tokenizer_class_from_name(
+        name or tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.model_type) or whole.__name__
+    )
+    tokenizer = whole.from_pretrained(folder, **arguments)
+
+    # What the files leave unsaid is up to the class, as it was in transformers 4.
+    parameters = inspect.signature(kind or whole).parameters
+    unnamed = set(whole.SPECIAL_TOKENS_ATTRIBUTES) - tokenizer.special_tokens_map.keys()
+    for key in unnamed & parameters.keys():
+        token = parameters[key].default
+        if isinstance(token, str) and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+            setattr(tokenizer, key, token)
+    if "model_input_names" not in stored | arguments:
+        if kind not in (None, whole):
+            tokenizer.model_input_names = kind.model_input_names
+        elif name and "backend" not in stored and getattr(config, "type_vocab_size", 0) > 1:
+            tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    return tokenizer
+
+
+def sentence_transformers_tokenizer(files: Files) -> AbstractContextManager[Any]:
+    """Within this, sentence-transformers gets the tokenizer above, and treats it as its own."""
+    return patch.object(
+        transformers.AutoProcessor,
+        "from_pretrained",
+        lambda _, **arguments: load_tokenizer(files, **arguments),
     )
 
 

@@ -75,9 +75,8 @@ class Reference:
         self.name, self.tokenizer = library.name, library.tokenizer
         self._call, overrides = call, origin.overrides
 
-        usual = overrides.get("at_most_tokens", library.max_tokens)
-        usual = usual if origin.task == "generate" else min(library.max_tokens, usual)
-        library.max_tokens = overrides.get("max_tokens", usual)
+        declared = library.token_limit if origin.task == "generate" else library.max_tokens
+        library.max_tokens = min(overrides.get("max_tokens", declared), library.token_limit)
         if "truncation_side" in overrides:
             self.tokenizer.truncation_side = overrides["truncation_side"]
         self._formatter = Formatter(self.tokenizer, library.max_tokens)

@@ -29,7 +29,7 @@ def _summary(comparison: Comparison | ReplyComparison) -> dict[str, str]:
     count, differences = len(comparison.rows), comparison.differences
     truncated = sum(row.truncated for row in comparison.encoded)
     overrides = comparison.model.manifest.overrides
-    told = [name for name in overrides if name != "at_most_tokens"]
+    told = [name for name in overrides if name != "at_most_tokens"]  # Of formats 1 to 3.
     lines = {
         "Weights": "match their checksum" if comparison.checksummed else "have no checksum",
         "Reference": f"{comparison.reference.name}, in fp32",
