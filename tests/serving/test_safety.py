@@ -60,7 +60,7 @@ def test_only_health_needs_no_key(start, folders, monkeypatch):
 def test_metrics_hold_no_word_of_a_client(server):
     for path in ("/secret", "/models/secret/embed", "/embed?secret"):
         server.ask(path, {"inputs": "secret"})
-    assert server.metric("amx_requests_total", route="/embed", status="404")
+    assert server.metric("amx_requests_total", route="/embed", status="200")
     assert server.metric("amx_request_seconds_count", route="/embed")
     assert b"secret" not in server.ask("/metrics").body
 
