@@ -16,7 +16,7 @@ CXX_FILES = $(shell find ep_plugin tests bench -name '*.h' -o -name '*.c' -o -na
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint format bench wheel check-install check-git-install
+.PHONY: demo test lint format bench wheel check-install check-git-install check-image
 
 demo: .venv/installed
 	$(PYTHON) examples/demo.py
@@ -68,6 +68,10 @@ check-install: wheel
 
 check-git-install:
 	tests/check_install.sh git+file://$(CURDIR)
+
+# The Dockerfile's steps, without Docker. It takes root.
+check-image: wheel
+	$(PYTHON) tests/check_image.py $(CURDIR)/build/wheel/*.whl
 
 .venv/builder:
 	python3 -m venv .venv

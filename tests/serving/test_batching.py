@@ -5,7 +5,9 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.messages import RunError
-from tests.serving.servers import Gate, receive, wait_until
+from onnxruntime_ep_amx.running.scopes import without_scopes
+from onnxruntime_ep_amx.serving import scheduler
+from tests.serving.servers import PATIENCE, Gate, receive, wait_until
 from tests.support.checkpoints import token_ids
 
 MANY = [f"{n} {'good ' * 20}" for n in range(100)]
@@ -18,6 +20,7 @@ def held(start, folders, monkeypatch):
 
     def held(name, *others, **settings):
         models = [f"{each}={folders[each]}" for each in (name, *others)]
+        monkeypatch.setattr(scheduler, "SLICE_SECONDS", PATIENCE)
         server = start(models, **settings)
         gates.append(Gate(monkeypatch, server.service.models[0], "run"))
         return server, gates[-1]
@@ -30,7 +33,7 @@ def held(start, folders, monkeypatch):
 def queued(server):
     """How many requests wait in the lanes."""
     queues = server.service.batch_queues.values()
-    return sum(len(queue._short._jobs) + len(queue._long._jobs) for queue in queues)
+    return sum(len(lane._jobs) for queue in queues for lane in [*queue._lanes.values()])
 
 
 def send_in_order(server, gate, path, bodies):
@@ -65,7 +68,7 @@ def test_a_short_request_passes_long_ones_which_take_turns(held, folders):
     connections = send_in_order(server, gate, "/embed", [*bodies, {"inputs": "movie"}])
     gate.let_go()
     vectors = [np.float32(receive(each).body) for each in connections]
-    assert [rows[0].ids[0] for rows, *_ in gate.calls[:7]] == token_ids(
+    assert without_scopes([rows[0].ids[0] for rows, *_ in gate.calls[:7]]) == token_ids(
         ["yes", "movie", *(words * 2)[1:]]
     )
     assert max(sizes(gate)) < 10
@@ -157,7 +160,7 @@ def test_a_request_that_fails_takes_no_other_with_it(held, monkeypatch, caplog, 
     run = model.run
 
     def failing(rows, *others):
-        if any(row.ids[:1] == token_ids(["bad"]) for row in rows):
+        if any(without_scopes(row.ids[:1]) == token_ids(["bad"]) for row in rows):
             raise fault
         return run(rows, *others)
 

@@ -6,7 +6,9 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.messages import RunError
-from tests.serving.servers import Gate, receive, wait_until
+from onnxruntime_ep_amx.running.scopes import without_scopes
+from onnxruntime_ep_amx.serving import scheduler
+from tests.serving.servers import PATIENCE, Gate, receive, wait_until
 from tests.support.checkpoints import token_ids
 
 PATH = "/v1/completions"
@@ -18,6 +20,7 @@ def held(start, folders, monkeypatch):
     gates = []
 
     def held(**settings):
+        monkeypatch.setattr(scheduler, "SLICE_SECONDS", PATIENCE)
         server = start([folders["generator"], f"embedder={folders['embedder']}"], **settings)
         gates.append(Gate(monkeypatch, server.service.models[0].model, "marked_logits"))
         return server, gates[-1]
@@ -47,7 +50,7 @@ def steps(gate):
     """The first word of each reply in each step."""
     words = ["yes", "no", "good", "bad"]
     by_id = dict(zip(token_ids(words), words, strict=True))
-    return [" ".join(by_id[row.ids[0]] for row in rows) for rows, _ in gate.calls]
+    return [" ".join(by_id[without_scopes(row.ids)[0]] for row in rows) for rows, _ in gate.calls]
 
 
 def text(connection):
@@ -75,8 +78,35 @@ def test_a_long_prompt_is_read_in_pieces_between_the_tokens_of_others(held, fold
     gate.let_go()
     assert text(waiting) == amx.Generator(folders["generator"]).generate(long, 1, 1, seed=1)
     receive(connections[0])
-    assert steps(gate) == ["yes", *["yes no"] * 4, "yes"]
-    assert [len(rows[1].ids) for rows, _ in gate.calls[1:5]] == [32, 64, 96, 100]
+    # Only its last tokens come into a step of the other reply.
+    read = [
+        (step, len(rows[-1].ids)) for step, (rows, _) in zip(steps(gate), gate.calls, strict=True)
+    ]
+    assert [length for step, length in read if "no" in step] == [32, 64, 96, 100]
+    assert [length for step, length in read if step == "no"][:3] == [32, 64, 96]
+
+
+def test_a_prompt_passes_a_longer_one(held):
+    server, gate = held(batch_tokens=128)
+    bodies = [request("yes" + " good" * 399, 1), request("no" + " good" * 99, 1)]
+    connections = send_in_order(server, gate, bodies)
+    gate.let_go()
+    assert [receive(each).status for each in connections] == [200, 200]
+    assert steps(gate).count("no") == 4
+    assert steps(gate)[-1] == "yes"
+
+
+def test_prompts_that_the_cache_cannot_hold_together_are_each_computed_once(held, folders):
+    server, gate = held(batch_tokens=128, kv_cache_mb=0.25)
+    model = server.service.models[0].model
+    length = model.cache.capacity * 2 // 3
+    prompts = [word + " good" * length for word in ("yes", "no", "bad")]
+    before = model.cache.stats().missed_tokens
+    connections = send_in_order(server, gate, [request(prompt, 3) for prompt in prompts])
+    gate.let_go()
+    generator = amx.Generator(folders["generator"])
+    assert [*map(text, connections)] == [generator.generate(p, 3, 1, seed=1) for p in prompts]
+    assert model.cache.stats().missed_tokens - before < 3.5 * length
 
 
 def test_requests_take_turns_at_the_places_for_replies(held):
@@ -85,6 +115,24 @@ def test_requests_take_turns_at_the_places_for_replies(held):
     gate.let_go()
     assert [len(receive(each).body["choices"]) for each in connections] == [6, 1]
     assert steps(gate) == ["yes yes", "yes no", "yes yes", "yes"]
+
+
+def test_a_request_need_not_wait_for_the_replies_that_fill_all_places(held):
+    server, gate = held(max_replies=4)
+    connections = send_in_order(server, gate, [request("yes", 9, n=4), request("no", 2)])
+    gate.let_go()
+    assert [receive(each).status for each in connections] == [200, 200]
+    assert steps(gate)[:4] == ["yes yes yes yes", *["yes yes yes no"] * 2, "yes yes yes yes"]
+
+
+def test_more_requests_than_places_take_turns_at_each_step(held, folders):
+    server, gate = held(max_replies=2)
+    words = ["yes", "no", "good"]
+    connections = send_in_order(server, gate, [request(word, 3) for word in words])
+    gate.let_go()
+    generator = amx.Generator(folders["generator"])
+    assert [*map(text, connections)] == [generator.generate(w, 3, 1, seed=1) for w in words]
+    assert steps(gate) == ["yes", "no good", "yes no", "yes good", "no good"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -106,7 +154,7 @@ def test_the_replies_of_a_client_that_has_left_are_dropped(held, stream):
     wait_until(lambda: server.metric("amx_requests_total", status="499") == 2)
     gate.let_go()
     assert receive(staying).status == 200
-    assert steps(gate) == ["yes", "yes", "bad"]
+    assert steps(gate) == ["yes", "no", "bad"]
     assert server.metric("amx_queued_tokens") == server.metric("amx_open_requests") == 0
 
 
@@ -127,7 +175,7 @@ def test_a_reply_keeps_no_other_model_waiting(held):
     server, gate = held()
     (running,) = send_in_order(server, gate, [request("yes", 99)])
     embedding = server.send("/embed", {"inputs": "good"})
-    wait_until(lambda: server.service.batch_queues[server.service.models[1]]._short.has_work)
+    wait_until(lambda: server.service.batch_queues[server.service.models[1]]._lanes.get(0))
     gate.let_go(1)
     assert receive(embedding).status == 200
     gate.let_go()
@@ -141,13 +189,13 @@ def test_a_reply_that_fails_takes_no_other_with_it(held, monkeypatch):
 
     def spoiled(rows, keep):
         for row, logits in zip(rows, run(rows, keep), strict=True):
-            yield logits * np.nan if row.ids[:1] == token_ids(["bad"]) else logits
+            yield logits * np.nan if without_scopes(row.ids[:1]) == token_ids(["bad"]) else logits
 
     monkeypatch.setattr(model, "marked_logits", spoiled)
     bodies = [request("yes", 3), request("bad", 3, stream=True), request("no", 3)]
     connections = send_in_order(server, gate, bodies)
     gate.let_go()
-    assert [receive(each).status for each in connections] == [200, 424, 200]
+    assert [receive(each).status for each in connections] == [200, 500, 200]
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

@@ -1,9 +1,10 @@
 """Continuous batching: the requests for one model take turns to fill its batches."""
 
 import asyncio
+import math
 import time
 from bisect import bisect
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,14 @@ from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.serving.metrics import ModelMetrics
 from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.scheduler import Lane, Scheduler
+from onnxruntime_ep_amx.serving.sharing import private_unless_scoped
 from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.text.tokenizing import common_length
 
 _LOOP_PASSES = 8  # Enough to send a reply, and to read and queue a request.
+# A paused batch keeps its activations, and holds up its lane. So each lane takes batches up to this
+# many times as large as the one before it does.
+_LANE_GROWTH = 4
 
 
 class Plan(NamedTuple):
@@ -27,7 +32,7 @@ class Plan(NamedTuple):
     rows: Sequence[Encoded]
     pieces: list[list[int]]
     keep: Keep
-    is_short: bool
+    lane: int  # 0 if the whole request fits a batch, and else by its largest piece.
 
 
 class _Job:
@@ -50,31 +55,35 @@ class _Piece(NamedTuple):
 
 
 class BatchQueue:
-    """Short requests have a lane of their own, so that no number of long ones holds them up."""
+    """Requests of like size share a lane, so that no number of longer ones holds them up."""
 
     def __init__(
         self, served: ServedModel, budget: int, scheduler: Scheduler, metrics: ModelMetrics
     ) -> None:
         self._budget = budget
-        self._short, self._long = (_BatchLane(served, budget, scheduler, metrics) for _ in range(2))
+        self._lanes = defaultdict[int, _BatchLane](
+            lambda: _BatchLane(served, budget, scheduler, metrics)
+        )
 
     def plan(self, model: Model, rows: Sequence[Encoded]) -> Plan:
-        ids, budget, cached = [row.ids for row in rows], self._budget, model.cache.cached
         fused, causal = model.manifest.fused, model.manifest.causal
+        rows = private_unless_scoped(rows) if causal else rows
+        ids, budget, cached = [row.ids for row in rows], self._budget, model.cache.cached
         most_rows = max(budget // max(model.label_tokens, 1), 1)
         pieces = [
             batch[first : first + most_rows]
             for batch in batches(ids, fused=fused, causal=causal, budget=budget, cached=cached)
             for first in range(0, len(batch), most_rows)
         ]
-        is_short = len(pieces) == 1 and (
-            sum(len(row) - cached(row) + model.label_tokens for row in ids) <= budget
-        )
-        return Plan(model, rows, pieces, keep_for(ids), is_short)
+        costs = [len(row) - cached(row) + model.label_tokens for row in ids]
+        lane = 0
+        if len(pieces) > 1 or sum(costs) > budget:
+            lane = 1 + int(math.log(max(*costs, budget) / budget, _LANE_GROWTH))
+        return Plan(model, rows, pieces, keep_for(ids), lane)
 
     async def run(self, plan: Plan) -> list[Floats]:
         job = _Job(plan)
-        await (self._short if plan.is_short else self._long).run(job)
+        await self._lanes[plan.lane].run(job)
         return [job.outputs[index] for index in range(len(plan.rows))]
 
 
@@ -85,6 +94,7 @@ class _BatchLane(Lane):
         self._served, self._budget = served, budget
         self._scheduler, self._metrics = scheduler, metrics
         self._jobs: deque[_Job] = deque()
+        self._running: list[_Job] = []
 
     @property
     def has_work(self) -> bool:
@@ -98,6 +108,8 @@ class _BatchLane(Lane):
         finally:
             if job in self._jobs:
                 self._jobs.remove(job)
+            if job in self._running and all(each.done.done() for each in self._running):
+                self._scheduler.cancel(self)
 
     async def take_turn(self) -> None:
         batch = self._next_batch()
@@ -105,7 +117,9 @@ class _BatchLane(Lane):
             if not job.outputs:
                 waited = time.perf_counter() - job.queued_at
                 self._metrics.queue_seconds.observe(waited)
+        self._running = [job for job, _ in batch]
         await self._run(batch)
+        self._running = []
         # They go behind those that came meanwhile.
         self._jobs.extend(job for job, _ in batch if not job.done.done())
         # Replies that went out during the next batch would take a core from it, and its other
@@ -133,7 +147,7 @@ class _BatchLane(Lane):
         model, keep = batch[0].job.plan.model, max(job.plan.keep for job, _ in batch)
         try:
             with self._metrics.batch_seconds.time():
-                outputs = iter(await self._scheduler.run(self._served.run, rows, model, keep))
+                outputs = iter(await self._scheduler.run(self, self._served.run, rows, model, keep))
         except Exception as error:
             for piece in batch:
                 if piece.job.done.done():
