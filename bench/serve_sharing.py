@@ -3,12 +3,13 @@
 python -m bench.serve_sharing [--baseline PROGRAM]
 
 One client sends a request at a time, each with a fresh text. A baseline is another installation's
-ort-amx, which must be able to open the same folders.
+ort-amx. It also exports the folders, so that an older one can open them.
 """
 
 import argparse
 import json
 import random
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,14 +21,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import onnxruntime_ep_amx as amx
 from bench import machine
 from bench.generate_files import CHAT, LanguageModels
 from bench.ratios import Ratio
 from bench.serve_programs import Server, Setting
 from bench.tables import print_table
 from bench.timing import interleave
-from onnxruntime_ep_amx.text.templates import QWEN3_RERANKER_LABELS, QWEN3_RERANKER_TEMPLATE
+from onnxruntime_ep_amx.text.templates import QWEN3_RERANKER_TEMPLATE
 
 Json = dict[str, Any]
 Post = Callable[[str, Json], Json]
@@ -90,17 +90,17 @@ def cases() -> list[Case]:
     ]
 
 
-def served_models() -> list[str]:
+def served_models(exporter: Path) -> list[str]:
     models = LanguageModels(CHAT)
-    exports: dict[str, Json] = {
-        "chat": {"task": "generate"},
-        "reranker": {"task": "rerank", "template": QWEN3_RERANKER_TEMPLATE},
-        "guard": {"task": "classify", "template": "{instruction}\nText: {text}\nAllowed:\n"},
+    labels = ["--label", "no=no", "--label", "yes=yes", "--template"]
+    exports = {
+        "chat": ["generate"],
+        "reranker": ["rerank", *labels, QWEN3_RERANKER_TEMPLATE],
+        "guard": ["classify", *labels, "{instruction}\nText: {text}\nAllowed:\n"],
     }
     for name, options in exports.items():
-        if not (folder := models.folder / name).exists():
-            labels = None if name == "chat" else QWEN3_RERANKER_LABELS
-            amx.export_model(models.checkpoint(), folder, labels=labels, max_tokens=2048, **options)
+        export = [exporter, "export", models.checkpoint(), "--output", models.folder / name]
+        subprocess.run([*map(str, export), "--max-tokens", "2048", "--task", *options], check=True)
     return [f"{name}={models.folder / name}" for name in exports]
 
 
@@ -127,8 +127,8 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, help="another installation's ort-amx")
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
-    serve = ["serve", *served_models(), "--threads", machine.THREADS]
     ours = Path(sys.executable).with_name("ort-amx")
+    serve = ["serve", *served_models(arguments.baseline or ours), "--threads", machine.THREADS]
     commands = {OURS: [ours, *serve], UNSHARED: [ours, *serve, "--kv-cache-mb", 0]}
     if arguments.baseline:
         commands[BASELINE] = [arguments.baseline, *serve]
