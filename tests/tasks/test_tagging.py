@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,13 +10,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx.running.tagger import Tagger
+from onnxruntime_ep_amx.tools.verify.tagging import WordPipeline
 from tests.support.checkpoints import make_tagger
 
 NER = "dslim/bert-base-NER"
-LABELS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "MISC", "E-LOC"]
+LABELS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "MISC"]
 TEXTS = [
     "Ada Lovelace wrote from London to Charles Babbage.",
     "🎉🎉 Zoë Müller-Smith visited São Paulo!",
@@ -25,11 +28,16 @@ TEXTS = [
     " ".join(f"Review {n} was unbelievably good in Oslo." for n in range(12)),
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
+HARD_TEXTS = [
+    "see Paris (Paris), O'Neil's R2D2 in Ærø\n\n  ❤️Zoe\u0308 £5",
+    "昨日パリに行く ไปกรุงเทพวันนี้ 서울에 भारत में। 在Paris住",
+    " ",
+]
 
 
-def expected_entities(checkpoint, texts, window, overlap):
-    pipeline = transformers.pipeline("ner", str(checkpoint), dtype=torch.float32, device="cpu")
+def expected_entities(checkpoint, texts, window, overlap, kind=None):
+    options = {"dtype": torch.float32, "device": "cpu", "pipeline_class": kind}
+    pipeline = transformers.pipeline("ner", str(checkpoint), **options)
     pipeline.tokenizer.model_max_length = window
     return pipeline(texts, aggregation_strategy="first", stride=overlap)
 
@@ -42,15 +50,14 @@ def assert_same(actual, expected, tolerance):
     assert scores == pytest.approx([it["score"] for each in expected for it in each], abs=tolerance)
 
 
-@pytest.fixture(scope="module", params=["bytes", "word pieces"])
-def checkpoint(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagger")
     make_tagger(folder, LABELS, vocab_size=28_996)
-    if request.param == "word pieces":
-        source = snapshot_download(NER, allow_patterns=["vocab.txt", "tokenizer_config.json"])
-        (folder / "tokenizer.json").unlink()
-        for name in ("vocab.txt", "tokenizer_config.json"):
-            shutil.copyfile(Path(source, name), folder / name)
+    source = snapshot_download(NER, allow_patterns=["vocab.txt", "tokenizer_config.json"])
+    (folder / "tokenizer.json").unlink()
+    for name in ("vocab.txt", "tokenizer_config.json"):
+        shutil.copyfile(Path(source, name), folder / name)
     return folder
 
 
@@ -62,6 +69,53 @@ def test_entities_are_those_of_the_pipeline(checkpoint, tmp_path, window):
     assert len(expected[-1]) > 5
     folder = amx.export_model(checkpoint, tmp_path / "out", fuse=False)
     assert_same(amx.TokenClassifier(folder, max_tokens=window).predict(TEXTS), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "vocab_size", "labels"),
+    [
+        (None, 419, "O PER-B PER-I PER-L PER-U"),
+        ("FacebookAI/roberta-base", 50_265, "O B-PER I-PER E-PER S-PER B-LOC"),
+        ("google-t5/t5-small", 32_100, "O B_X M_X E_X S_X"),  # Of XLM-R's kind, and far smaller.
+        ("sentence-transformers/all-MiniLM-L6-v2", 30_522, "O ZIP-CODE NAME"),
+    ],
+)
+def test_any_tokenizer_and_scheme_agree_with_the_reference(tmp_path, tokenizer, vocab_size, labels):
+    checkpoint = make_tagger(tmp_path / "in", labels.split(), vocab_size=vocab_size, hidden_size=24)
+    if tokenizer:
+        file = hf_hub_download(tokenizer, "tokenizer.json")
+        transformers.PreTrainedTokenizerFast(tokenizer_file=file, pad_token="!").save_pretrained(
+            checkpoint
+        )
+        shutil.copyfile(file, checkpoint / "tokenizer.json")
+    texts = TEXTS + HARD_TEXTS
+    frame = transformers.AutoTokenizer.from_pretrained(checkpoint).num_special_tokens_to_add()
+    expected = expected_entities(checkpoint, texts, 23, (23 - frame) // 4, WordPipeline)
+    assert sum(map(len, expected[-3:])) > 8
+    folder = amx.export_model(checkpoint, tmp_path / "out", fuse=False)
+    assert_same(amx.TokenClassifier(folder, max_tokens=23).predict(texts), expected, 1e-5)
+
+
+def test_a_long_text_holds_no_more_memory_than_a_shorter(checkpoint, monkeypatch):
+    tagger = amx.TokenClassifier(checkpoint)
+    (name,) = tagger._model.encoder.tokenizer.ids(["Paris"])[0]
+
+    def logits(_, rows):
+        return [np.eye(len(LABELS), dtype="f")[3 * np.equal(row.ids, name)] for row in rows]
+
+    def peak(sentences):
+        text = "International understanding characterizes contemporary architecture. " * sentences
+        text += "Paris"
+        tracemalloc.start()
+        (found,) = tagger.predict(text)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert [(it.label, text[it.start : it.end]) for it in found] == [("LOC", "Paris")]
+        return most
+
+    monkeypatch.setattr(Tagger, "_run_batch", logits)
+    monkeypatch.setattr("onnxruntime_ep_amx.running.tagger._ROUND_TOKENS", 1000)
+    assert peak(4500) < 1.3 * peak(1500)
 
 
 def test_a_text_gets_the_same_entities_in_any_batch(checkpoint):

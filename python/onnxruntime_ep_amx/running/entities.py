@@ -1,13 +1,12 @@
-"""From tokens' scores to entities, as transformers' `aggregation_strategy="first"` groups them."""
+"""From tokens' scores to entities."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from onnxruntime_ep_amx.running.schemes import Tag
 from onnxruntime_ep_amx.running.scores import Floats
-from onnxruntime_ep_amx.text.tokenizing import Span
-
-_OUTSIDE = "O"
+from onnxruntime_ep_amx.text.words import Word
 
 
 @dataclass(frozen=True)
@@ -20,18 +19,21 @@ class Entity:
     end: int
 
 
-def find_entities(spans: Sequence[Span], scores: Floats, labels: Sequence[str]) -> list[Entity]:
-    """A word takes its first token's label. Words of one type join, until one is marked B-."""
-    groups: list[list[Entity]] = []
-    for word in _words(spans, scores, labels):
-        if groups and not word.label.startswith("B-") and _type(word) == _type(groups[-1][-1]):
-            groups[-1].append(word)
-        else:
-            groups.append([word])
+def find_entities(words: Iterable[Word], scores: Floats, tags: Sequence[Tag]) -> list[Entity]:
+    """A word takes its first token's tag. Words of one type join, unless a tag parts them."""
+    best, best_score = scores.argmax(1).tolist(), scores.max(1).tolist()
+    groups: list[tuple[str, list[Word]]] = []
+    before = Tag(None)
+    for word in words:
+        tag = tags[best[word.first_token]]
+        if tag.type is not None:
+            if tag.type != before.type or tag.opens or before.closes:
+                groups.append((tag.type, []))
+            groups[-1][1].append(word)
+        before = tag
     return [
-        Entity(label, fmean(word.score for word in words), words[0].start, words[-1].end)
-        for words in groups
-        if (label := words[0].label.split("-", 1)[-1]) != _OUTSIDE
+        Entity(type, fmean(best_score[it.first_token] for it in its), its[0].start, its[-1].end)
+        for type, its in groups
     ]
 
 
@@ -44,16 +46,3 @@ def without_overlaps(entities: Iterable[Entity]) -> list[Entity]:
         else:
             kept.append(entity)
     return kept
-
-
-def _words(spans: Sequence[Span], scores: Floats, labels: Sequence[str]) -> Iterator[Entity]:
-    firsts = [index for index, span in enumerate(spans) if index == 0 or not span.continues_word]
-    best, its_score = scores.argmax(1).tolist(), scores.max(1).tolist()
-    for first, after in zip(firsts, [*firsts[1:], len(spans)], strict=False):
-        yield Entity(
-            labels[best[first]], its_score[first], spans[first].start, spans[after - 1].end
-        )
-
-
-def _type(word: Entity) -> str:
-    return word.label[2:] if word.label.startswith(("B-", "I-")) else word.label
