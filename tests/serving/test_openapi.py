@@ -34,6 +34,8 @@ def document(server):
     document = server.ask("/openapi.json").body
     for schema in document["components"]["schemas"].values():
         Draft202012Validator.check_schema(schema)
+        for field in schema["properties"].values():
+            assert "default" not in field or Draft202012Validator(field).is_valid(field["default"])
         schema.setdefault("additionalProperties", False)  # So that a reply holds nothing untold.
     return document
 

@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 
 _SHOWN_CHARACTERS = 60
+_NULL = {"type": "null"}
 # Labels for a provider's records, and hints on how to schedule. None changes a result.
 _IGNORED = (
     "metadata",
@@ -44,9 +45,12 @@ def _describe(schema: dict[str, Any], fields: "type[Fields]") -> None:
     properties = schema["properties"]
     properties |= {name: {"const": value} for name, value in fields.NEUTRAL.items()}
     for name in properties.keys() - schema.get("required", []):
-        properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
+        field = properties[name]
+        notes = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
+        kinds = [kind for kind in field.get("anyOf", [field]) if kind != _NULL]
+        properties[name] = notes | {"anyOf": [*kinds, _NULL]}
     properties |= {name: {"description": "Ignored"} for name in fields.ignored()}
-    schema["additionalProperties"] = {"type": "null"}
+    schema["additionalProperties"] = _NULL
 
 
 class Fields(BaseModel):

@@ -39,7 +39,7 @@ def describe(routes: Sequence[Route], version: str) -> Json:
 
 def _types(route: Route) -> list[Any]:
     """Those of its reply, its errors and its body, if it has one."""
-    body = [reduce(operator.or_, route.bodies)] if route.bodies else []  # type: ignore[arg-type]
+    body = [reduce(operator.or_, route.bodies)] if route.bodies else []
     return [route.reply, get_type_hints(route.error_body)["return"], *body]
 
 

@@ -18,7 +18,7 @@ _POOLINGS = {"lasttoken": "last_token"}
 
 
 async def health(call: Call) -> replies.Health:
-    """Whether the models can run. They were checked and warmed before the application existed."""
+    """Whether the models can still run."""
     for served in call.service.models:
         served.check_health()
     return {"status": "ok"}
