@@ -55,8 +55,8 @@ def export_model(
         template: A prompt that holds {text}, or {query} and {document}.
         weights: bf16, int8 or int4.
         max_tokens: Where the task classes and commands cut a text, unless told otherwise. Left
-            out, what sentence-transformers declares, else at most 512. To generate, the context
-            that a prompt and its reply share, by default the model's own.
+            out, the length that the checkpoint declares. To generate, the context that a prompt
+            and its reply share.
         fuse: False writes a float32 graph that stock ONNX Runtime runs.
         base: An adapter's base model, in place of the one that it names.
         revision: A branch, tag or commit of a model on the hub.
@@ -110,7 +110,9 @@ def write_export(
         prefix = cached_prefix(staged, description)
         if fuse:
             max_length = checkpoint.architecture.max_length
-            graph_passes.fuse(onnx_model, weights=weights, prefix=prefix, max_length=max_length)
+            graph_passes.fuse(
+                onnx_model, weights=weights, prefix=prefix, max_length=max_length, zero_padding=True
+            )
         save_model(onnx_model, staged)
         keep_interface(staged, interface(onnx_model) - {UNNORMALIZED_OUTPUT})
         write_truncation(staged, description)

@@ -49,7 +49,7 @@ def _length(description: Description) -> str:
 
 def _output(description: Description, labels: Sequence[str]) -> str:
     if description.task == "generate":
-        names = ("end_tokens", "stop_strings", "suppress_tokens", "top_k")
+        names = ("end_tokens", "stop_strings", "suppress_tokens", "top_k", "min_p")
         applied = [f"{name} {value}" for name in names if (value := getattr(description, name))]
         if description.repetition_penalty != 1:
             applied.append(f"repetition_penalty {description.repetition_penalty}")

@@ -24,7 +24,7 @@ def test_the_summary_of_a_model_that_declares_everything(export):
     assert export(make_decoder("model", "score")).splitlines() == [
         "Task:   classify",
         "Input:  the text as it is",
-        "Length: 512 tokens; a longer text keeps its start",
+        "Length: 1,024 tokens; a longer text keeps its start",
         "Output: softmax for 'negative', 'neutral', 'positive'",
     ]
 

@@ -36,6 +36,7 @@ from onnxruntime_ep_amx.stored.onnx_files import (
     load_model,
     save_model,
 )
+from onnxruntime_ep_amx.stored.pad_id import pad_id_files, read_pad_id
 
 # The relative L2 distance that rounding explains. A run all in bf16 moves a real model's hidden
 # states by up to 5%, and int8 weights err about three times as much as bf16 ones on logits.
@@ -59,7 +60,7 @@ def optimize_model(
     # On the hub, graphs lie in onnx/, below their tokenizer and config.
     nested = path.parent.name == "onnx" and not (path.parent / CONFIG_FILE).exists()
     home = path.parent.parent if nested else path.parent
-    check_weights(home)  # Or else damage would be given new checksums.
+    check_weights(path.parent)  # Or else damage would be given new checksums.
     config = read_config(home) if (home / CONFIG_FILE).exists() else {}
     max_length = config.get("max_position_embeddings", DEFAULT_MAX_LENGTH)
     if not isinstance(max_length, int) or max_length < 1:
@@ -83,9 +84,11 @@ def optimize_model(
             described.write_tokenizer(staged)
             description, config = described.description, described.config
         model = original.clone()
-        prefix = cached_prefix(staged, description)
+        prefix, pad_id = cached_prefix(staged, description), read_pad_id(pad_id_files(path))
         try:
-            report = fuse(model, weights=weights, prefix=prefix, max_length=max_length)
+            report = fuse(
+                model, weights=weights, prefix=prefix, max_length=max_length, pad_id=pad_id
+            )
         except NotFusable as error:
             raise AmxError(
                 f"{error}. Nothing was written. AmxExecutionProvider can still run the matrix "

@@ -114,7 +114,7 @@ def _run(
     """Each row's ids, scores and entities. A token classifier's scores are those of every token."""
     if not isinstance(model, Tagger):
         return [row.ids for row in encoded], list(model.scores(model.run(encoded))), []
-    windows = [list(model.windows.split(row)) for row in encoded]
+    windows = [[window.row for window in model.windows.split(row.text)] for row in encoded]
     return (
         [[id for window in each for id in window.ids] for each in windows],
         [np.concatenate(model.token_scores(each)).ravel() for each in windows],
