@@ -36,14 +36,17 @@ class TextCutter:
     ) -> Sequence[str]:
         """Drops tokens from the longer text until `measure`, the prompt's length, is in bounds."""
         while (excess := measure(texts) - self._max_tokens) > 0:
-            cuts, kept = [self._cuts(text) for text in texts], list(texts)
+            cuts, sizes = [self._cuts(text) for text in texts], dict[int, int]()
             while excess > 0:
                 longest = max(reversed(range(len(texts))), key=lambda index: len(cuts[index]))
                 if len(cuts[longest]) <= 1:
                     raise no_room(self._max_tokens)
-                kept[longest] = self._cut(texts[longest], cuts[longest].pop())
+                sizes[longest] = cuts[longest].pop()
                 excess -= uses[longest]
-            texts = kept
+            texts = [
+                self._cut(text, sizes[index]) if index in sizes else text
+                for index, text in enumerate(texts)
+            ]
         return texts
 
     def _cuts(self, text: str) -> list[int]:
