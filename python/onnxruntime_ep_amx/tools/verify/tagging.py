@@ -5,7 +5,7 @@ purpose with none of the code that finds our own entities.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -63,12 +63,13 @@ class TokenPipeline(Library):
 
 
 class WordPipeline(transformers.TokenClassificationPipeline):
+    model: Any
     tokenizer: Any
 
-    def preprocess(self, sentence: str, *arguments: Any, **options: Any) -> Iterator[Any]:
+    def preprocess(self, sentence: str, **options: Any) -> Any:  # type: ignore[override]
         """Adds the tokenizer's word numbers, which the pipeline hands on with each window."""
         whole = self.tokenizer(sentence, truncation=True, **options["tokenizer_params"])
-        windows = super().preprocess(sentence, *arguments, **options)  # type: ignore[no-untyped-call]
+        windows = super().preprocess(sentence, **options)  # type: ignore[no-untyped-call]
         for window, encoding in zip(windows, whole.encodings, strict=True):
             yield window | {"word_ids": encoding.word_ids}
 
