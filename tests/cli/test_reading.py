@@ -147,7 +147,7 @@ def test_a_large_cell_is_kept_whole_and_its_cut_is_counted(read):
     text = "good " * 1_000_000
     result = read(f"id,text\n1,{text}\n")
     assert f"\n1,{text}," in result.out
-    assert "truncated to fit 512 tokens: 1" in result.err
+    assert "truncated to fit 1024 tokens: 1" in result.err
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,18 @@ TWO_WAYS = 'id\ttext\n1\t"Best film ever\n2\tb\n3\tit is 5"\n4\td\n'
             ["I got a call, text, and an email", "more, stuff"],
         ),
         ("text\ncall,text\n", ["--header-line", "1"], ["call,text"]),
+        ('id,text\na,"Hello\nthanks, bye"\n', [], ["Hello\nthanks, bye"]),
+        ('id,text\n1,"price\n5$,6$"\n', [], ["price\n5$,6$"]),
+        ("text\n1, 2 and 3\n4, 5 and 6\n", [], ["1, 2 and 3", "4, 5 and 6"]),
+        (
+            "text\n1,000 came\n2,500 left\n3,5 stars\n",
+            [],
+            ["1,000 came", "2,500 left", "3,5 stars"],
+        ),
+        ("text\na\tb\n", [], ["a\tb"]),
+        ("id,text\n1,a,\n2,b,\n3,c,\n", [], ["a", "b", "c"]),
+        # A backslash means the same above the row that shows what it means.
+        ('id,text\n1,"a,\\\\b"\n2,\\\\c\n3,"\\"d\\" e"\n', [], ["a,\\b", "\\\\c", '"d" e']),
         ('id,text\r\n1,"a\rb"\r\n2,"c\r\nd"\r\n', [], ["a\rb", "c\r\nd"]),
     ],
 )
@@ -192,8 +204,37 @@ def test_each_row_comes_out_as_it_went_in(read, content, flags, texts):
     assert [row[-3] for row in parsed(read(content, *flags).out)[1:]] == texts
 
 
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('"text"\n"1" "a b"\n"2" "c"\n', [["1", "a b"], ["2", "c"]]),
+        ('"text"\n"x","a, b"\n"y",""\n', [["x", "a, b"], ["y", ""]]),
+        (
+            '"n" "text"\n"1" NA "\\"a\\" \\\\b"\n"5" 2 ""\n',
+            [["1", "NA", '"a" \\\\b'], ["5", "2", ""]],
+        ),
+        ('"text";"note"\n"1";"a\nb";""\n', [["1", "a\nb", ""]]),
+        ('"text"\n"1" "5\\""\n"2" "a"\n', [["1", '5"'], ["2", "a"]]),
+        ("n\ttext\nx\t7\ta, b\n", [["x", "7", "a, b"]]),
+        ("text,note\n1,a,\n2,b,\n", [["1", "a", ""], ["2", "b", ""]]),
+        ("n,text\n1,7,a\n2,8,b\n3,9,c\n", [["1", "7", "a"], ["2", "8", "b"], ["3", "9", "c"]]),
+    ],
+)
+def test_rs_row_names_are_a_column_without_a_name(read, content, rows):
+    header, *found = parsed(read(content).out)
+    assert header[0] == ""
+    assert [row[:-2] for row in found] == rows
+    assert read(saved([header[:-2], *rows])).out.replace('""', "") == read(content).out.replace(
+        '""', ""
+    )
+
+
+def test_an_empty_text_is_not_a_missing_one(read):
+    assert read('id,text\n1,""\n2,\n').out == 'id,text,label,score\n1,"",,\n2,,,\n'
+
+
 def test_rows_that_may_be_merged_or_are_left_out_are_reported(read):
-    assert "lines 2 to 4 are read as one row" in read(TWO_WAYS.replace("\t", ",")).err
+    assert "lines 2 to 3 are one row" in read('id,text\na,"b\nc,d"\ne,"f,g"\n').err
     assert "empty rows are left out, the first on line 3" in read("id,text\n1,a\n,\n").err
 
 
@@ -256,7 +297,12 @@ def test_shards_are_one_job_in_the_order_of_their_numbers(classify, read, input)
         ("in.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], [], "Cannot read in.csv.gz"),
         ("in.jsonl", '{"text": "a"}\n3\n', [], "must be an object"),
         ("in.parquet", CLEAN, [], "Cannot read in.parquet"),
-        ("in.xlsx", "PK", [], "save it as CSV"),
+        ("in.xls", "PK", [], "save it as CSV"),
+        ("in.csv", TWO_WAYS.replace("\t", ","), [], "lines 2 to 4 could be one row or several"),
+        ("in.csv", 'id,text\na,"Best film\nb,it is 5"\n', [], "could be one row or several"),
+        ("in.csv", 'id,text\n1,"a""b"\n2,"\\"c\\" d"\n', [], "say which is meant"),
+        ("in.csv", "id,text\n1,a,b\n2,c,d\n", [], "or name a column of row names"),
+        ("in.csv", CLEAN, ["--sheet", "a"], "--sheet is for an Excel workbook"),
     ],
 )
 def test_a_bad_file_is_refused_before_the_output_is_touched(read, name, content, flags, message):

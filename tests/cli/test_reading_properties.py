@@ -81,7 +81,7 @@ def test_a_table_comes_back_cell_for_cell(tmp_path, name):
             ambiguous += 1
             continue
         assert (list(columns), cells(found)) == (names, rows), seed
-        lines = Lines(Format.CSV, columns, [Column("label", Kind.LABEL, None)])
+        lines = Lines(Format.CSV, columns, [Column("label", Kind.LABEL, None)], "text")
         written = lines.render(Scored(found, [False] * len(found), [[]])).decode()
         assert [row[:-1] for row in csv.reader(io.StringIO(written, newline=""))] == rows, seed
     assert ambiguous <= (5 if name.endswith(".tsv") else 0)

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
@@ -119,8 +120,21 @@ def test_a_second_writer_is_refused_while_the_first_lives(job, interrupted):
 
 def test_a_later_releases_record_is_refused(job, interrupted):
     record = Path("out.csv.resume")
-    record.write_text(record.read_text().replace('"version": 2', '"version": 3'))
+    record.write_text(record.read_text().replace('"version": 3', '"version": 4'))
     assert "later release" in job("-o", "out.csv", "--resume", status=1).err
+
+
+def test_a_copy_of_the_model_continues_it(job, cli, exported, interrupted):
+    shutil.copytree(exported("classifier").folder, "copy", copy_function=shutil.copyfile)
+    cli("classify", "copy", "--input", "in.csv", "-o", "out.csv", "--resume")
+    assert Path("out.csv").read_text() == job().out
+
+
+def test_cuts_are_reported_once_with_their_count(job):
+    said = job("--max-tokens", 2).err
+    assert [line for line in said.splitlines() if "truncated" in line] == [
+        "Texts truncated to fit 2 tokens: 1,000"
+    ]
 
 
 def test_a_shortened_output_is_noticed(job, interrupted):

@@ -66,7 +66,7 @@ def test_results_never_replace_a_column(classify):
 
 def test_formulas_are_escaped_for_spreadsheets_only(classify):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "- fine"]
-    others = ["-5", "+5", "-1.5e3", "-0,5", "-5%", "-", "a=b", "'quoted"]
+    others = ["-5", "+5", "-1.5e3", "-0,5", "-5%", "-inf", "-", "a=b", "'quoted"]
     write_csv("in.csv", [["text", "=name"], *([cell, "x"] for cell in formulas + others)])
     classify("--input", "in.csv", "-o", "out.csv")
     classify("--input", "in.csv", "-o", "out.jsonl")
@@ -140,6 +140,59 @@ def test_top_k_alone_lists_that_many(classify):
     assert second["score"] < first["score"]
 
 
+@pytest.mark.parametrize("output", ["out.csv", "out.tsv", "out.jsonl", "out.parquet"])
+def test_offsets_fit_the_cell_as_it_is_written(cli, output):
+    texts = ["- the movie was good, yes", "=bad \ud83d no, the movie \ud83d was good"]
+    Path("in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    folder = Path(__file__).with_name("interrupted") / "models/tagger"
+    cli("tag", folder, "--input", "in.jsonl", "-o", output)
+    for row, text in zip(read_back(output), texts, strict=True):
+        (expected,) = amx.TokenClassifier(folder).predict([text.replace("\ud83d", "\ufffd")])
+        found = json.loads(row["entities"]) if output.endswith("sv") else row["entities"]
+        cut = [row["text"][it["start"] : it["end"]].replace("\\ud83d", "\ud83d") for it in found]
+        assert cut == [text[it.start : it.end] for it in expected] != []
+
+
+def strict_json(text):
+    return json.loads(text, parse_float=Decimal, parse_constant=pytest.fail)
+
+
+def test_jsons_own_numbers_are_not_rounded_and_pythons_nan_becomes_json(classify):
+    numbers = '{"price":[1234567890.123456789,1.10,1E+400]}'
+    Path("in.jsonl").write_text(
+        f'{{"text": 1.10, "a": {numbers}, "b": [NaN, "NaN", -Infinity], '
+        '"c": 0.10000000000000001}\n'
+        '{"text": NaN}\n{"text": "NaN, \\"Infinity",  "c": 2}\n'
+    )
+    for output in ("out.csv", "out.jsonl", "out.parquet"):
+        classify("--input", "in.jsonl", "-o", output)
+    lines = Path("out.jsonl").read_text().splitlines()
+    first, second, _ = map(strict_json, lines)
+    assert (first["a"], first["b"]) == (strict_json(numbers), ["NaN", "NaN", "-Infinity"])
+    assert second == {"text": None, "label": None, "score": None}
+    assert lines[2].startswith('{"text": "NaN, \\"Infinity",  "c": 2,')
+    assert read_csv("out.csv")[1][:2] == ["1.10", numbers]
+    assert classify("1.10").out.split()[-1] == read_csv("out.csv")[1][-1]
+    row = read_back("out.parquet")[0]
+    assert (row["a"], row["c"]) == ({"price": ["1234567890.123456789", "1.10", "1E+400"]}, 0.1)
+
+
+def test_a_deeply_nested_value_is_written(classify):
+    nested = "[" * 700 + "1.10" + "]" * 700
+    Path("in.jsonl").write_text(f'{{"text": "good", "deep": {nested}}}')
+    classify("--input", "in.jsonl", "-o", "out.csv")
+    assert read_csv("out.csv")[1][1] == nested
+
+
+def test_results_that_are_not_finite_are_json_too(cli, classify, exported, monkeypatch):
+    run = Model.run
+    monkeypatch.setattr(Model, "run", lambda *given: run(*given) * np.float32("nan"))
+    row = strict_json(classify("good", "--top-k", 1, "--output-format", "jsonl").out)
+    assert row["score"] == row["labels"][0]["score"] == "NaN"
+    row = strict_json(cli("embed", exported("embedder").folder, "good", "--dimensions", 2).out)
+    assert row["embedding"] == ["NaN", "NaN"]
+
+
 def test_a_multi_label_model_says_that_labels_are_left_out(cli, classify, exported):
     assert "--threshold" in cli("classify", exported("multi_label").folder, "good").err
     assert "--threshold" not in classify("good").err
@@ -149,7 +202,7 @@ def test_a_multi_label_model_says_that_labels_are_left_out(cli, classify, export
     ("flags", "message"),
     [
         (["-o", "in.csv"], "is the input"),
-        (["-o", "out.xlsx"], "must end in .csv"),
+        (["-o", "out.xls"], "must end in .csv"),
         (["-o", "missing/out.csv"], "Cannot write missing/out.csv"),
         (["--resume"], "needs the job's output"),
         (["good"], "either texts or --input"),

@@ -8,11 +8,12 @@ from tempfile import NamedTemporaryFile
 
 import numpy as np
 
+from onnxruntime_ep_amx.jobs.cells import as_json
 from onnxruntime_ep_amx.jobs.formats import Format, content_suffix, format_of
 from onnxruntime_ep_amx.jobs.progress import Tally
 from onnxruntime_ep_amx.jobs.rendering import Lines
 from onnxruntime_ep_amx.jobs.results import Scored
-from onnxruntime_ep_amx.jobs.rows import Row, as_json
+from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.jobs.run import Destination, Workers, print_lines, run_job
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.jobs.source import Source
@@ -33,7 +34,7 @@ def score_texts(
         raise AmxError(f"Give either texts or --input FILE (- for standard input){hint}")
     if texts and (destination.resume or workers.ray):
         raise AmxError("--resume and --ray go with --input FILE")
-    if destination.format and (destination.path or destination.format is Format.PARQUET):
+    if destination.format and (destination.path or not destination.format.is_text):
         raise AmxError("--output-format is for standard output, and is csv, tsv or jsonl")
     if file:
         log.warning(printable(f"{file} is taken as a text. To score its rows, use --input {file}"))
@@ -67,7 +68,7 @@ def _print_results(
     results = scoring.columns(model)
     format = format or (Format.JSONL if scoring.task == "embed" else None)
     if format or not sys.stdout.isatty():
-        lines = Lines(format or Format.TSV, {key: key}, results)
+        lines = Lines(format or Format.TSV, {key: key}, results, key)
         print_lines(lines.header() + lines.render(scored))
     else:
         print_table([*(column.name for column in results), key], _table_rows(scored))

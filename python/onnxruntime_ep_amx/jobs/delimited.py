@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from onnxruntime_ep_amx.jobs.backslashes import BackslashQuoting
 from onnxruntime_ep_amx.jobs.formats import Quoting
 from onnxruntime_ep_amx.jobs.header import Header
 from onnxruntime_ep_amx.jobs.rows import (
@@ -37,8 +38,9 @@ class DelimitedReader:
     ) -> None:
         self._lines, self._header, self._notices = lines, header, notices
         self._quoting, self._is_told = quoting or Quoting.STANDARD, quoting is not None
-        self.is_standard = self._quoting is Quoting.STANDARD
+        self.is_standard = self._quoting is Quoting.STANDARD and not header.has_row_names
         self._width = len(header.names)
+        self._backslashes = BackslashQuoting(header)
         self._line = header.start + 1  # Where the current row starts.
         self._taken: list[str] = []  # Its lines.
         self._returned: deque[str] = deque()  # Lines to read again.
@@ -47,13 +49,16 @@ class DelimitedReader:
         # quoted cell ended just where another would begin.
         self._quoted_at = self._short_at = self._swallowing_at = 0
         self._unclosed = range(0)  # Lines that are rows only if the mark on the first is text.
+        # The first lines that may be one row or several, and whether a cell elsewhere is quoted.
+        self._doubted, self._surely_quotes = "", False
 
         self._quoted = r'"(?:[^"]++|"")*+"'
         self._plain = rf"[^{re.escape(header.separator)}\r\n]*+"
         self._separator = re.escape(header.separator) + (" *+" if header.spaced else "")
         self._opening = re.compile(f'(?:^|{self._separator})"')
         self._reader = self._new_reader()
-        self.names = [name or "" for name in self._read() or []]
+        self.names = [""] * header.has_row_names + [name or "" for name in self._read() or []]
+        self.quotes_all = all(f'"{name}"' in "".join(self._taken) for name in self.names)
         self._width = len(self.names)
 
     def __iter__(self) -> Iterator[Record]:
@@ -61,6 +66,10 @@ class DelimitedReader:
         while True:
             line = self._line
             if (cells := self._read()) is None:
+                if self._doubted and not self._surely_quotes:
+                    raise _one_or_several(self._doubted)
+                if self._doubted:
+                    self._notices.give("merged", f"{self._doubted} are one row, as they are quoted")
                 return
             is_empty_text = self._width == 1 and cells == [""]
             if is_empty_text or "".join(filter(None, cells)).strip():
@@ -76,7 +85,6 @@ class DelimitedReader:
             delimiter=self._header.separator,
             skipinitialspace=self._header.spaced,
             quoting=csv.QUOTE_NONE if self._quoting is Quoting.NONE else csv.QUOTE_MINIMAL,
-            escapechar="\\" if self._quoting is Quoting.BACKSLASH else None,
         )
 
     def _feed(self) -> Iterator[str]:
@@ -85,9 +93,9 @@ class DelimitedReader:
             size = len(line) + (size if self._taken else 0)
             if size > MAX_ROW_CHARACTERS:
                 raise self._never_closed(self._line) if self._taken else too_long(self._line)
+            if self._quoting is Quoting.BACKSLASH:
+                line = self._backslashes.as_standard(line)
             self._taken.append(line)
-            if self._quoting is Quoting.BACKSLASH:  # One that escapes nothing is text.
-                line = re.sub(r'\\(["\\]?)', lambda match: "\\" + (match[1] or "\\"), line)
             yield line
         self._ran_out = True
 
@@ -121,7 +129,7 @@ class DelimitedReader:
         elif self._ran_out or self._quoting is Quoting.BACKSLASH:
             raise self._never_closed(line)
         elif '\\"' in rest and not self._is_told:
-            if not re.search(r'\\"[^"]', rest):
+            if not (self._header.has_row_names or re.search(r'\\"[^"]', rest)):
                 raise self._never_closed(line)
             self._quoting = Quoting.BACKSLASH
             self._notices.give("backslash", f'from line {line}, \\" is read as a quotation mark')
@@ -167,16 +175,13 @@ class DelimitedReader:
 
     def _check_marks(self, row: str, cells: list[str], was_respelled: bool) -> None:
         """Two stray marks, or one beside real ones, can spell a valid file with other rows."""
-        separator, line = self._header.separator, self._line
+        separator, line, is_doubted = self._header.separator, self._line, False
         if len(self._taken) > 1:
             spanning = (cell for cell in cells if "\n" in cell or "\r" in cell)
             if any(cell.rstrip('"')[-1] in separator + "\r\n" for cell in spanning):
                 self._swallowing_at = line
-            if {text.count(separator) + 1 for text in self._taken} == {self._width} != {1}:
-                span = f"lines {line} to {line + len(self._taken) - 1}"
-                if separator == "\t":
-                    raise BadLine(f"{span} could be one row or several. {_EITHER}")
-                self._notices.give("merged", f"{span} are read as one row. Add {_AS_TEXT}")
+            could_be_rows = {it.count(separator) + 1 for it in self._taken} == {self._width} != {1}
+            is_doubted = could_be_rows and self._weigh_rows(cells)
         closes_nothing = row.count('"') % 2 and any(cell.endswith('"') for cell in cells)
         if (closes_nothing or was_respelled) and self._swallowing_at:
             raise self._stray(self._swallowing_at)
@@ -189,6 +194,21 @@ class DelimitedReader:
                 )
         if self._opening.search(row):
             self._quoted_at = line
+            self._surely_quotes |= not is_doubted
+
+    def _weigh_rows(self, cells: list[str]) -> bool:
+        """For a row whose lines could each be one. True if the rest of the file must tell."""
+        separator, line = self._header.separator, self._line
+        span = f"lines {line} to {line + len(self._taken) - 1}"
+        text = "".join(cell for cell in cells if "\n" in cell or "\r" in cell)
+        is_escaped, is_prose = '"' in text, f"{separator} " in text and not self._header.spaced
+        numbered = [each.partition(separator)[0].isdecimal() for each in self._taken]
+        if separator == "\t" or (all(numbered) and not is_escaped):
+            raise _one_or_several(span)
+        if is_escaped or is_prose or numbered[0] or text != text.strip():
+            return False
+        self._doubted = self._doubted or span
+        return True
 
     def _stray(self, opened: int) -> BadLine:
         return BadLine(
@@ -205,5 +225,9 @@ class DelimitedReader:
     def _too_wide(self) -> BadLine:
         return BadLine(
             f"line {self._line} has more cells than the header's {self._width}: put a text that "
-            f"holds {self._header.separator!r} in quotation marks"
+            f"holds {self._header.separator!r} in quotation marks, or name a column of row names"
         )
+
+
+def _one_or_several(span: str) -> BadLine:
+    return BadLine(f"{span} could be one row or several. {_EITHER}")

@@ -9,10 +9,16 @@ class Format(StrEnum):
     TSV = "tsv"
     JSONL = "jsonl"
     PARQUET = "parquet"
+    XLSX = "xlsx"
 
     @property
     def is_delimited(self) -> bool:
         return self in (Format.CSV, Format.TSV)
+
+    @property
+    def is_text(self) -> bool:
+        """Any other cannot be printed, and cannot grow."""
+        return self not in (Format.PARQUET, Format.XLSX)
 
 
 class Quoting(StrEnum):
@@ -24,10 +30,15 @@ class Quoting(StrEnum):
 
 
 _SUFFIXES = {f".{format}": format for format in Format} | {".ndjson": Format.JSONL}
+_ONLY_READ = {".json": Format.JSONL, ".xlsm": Format.XLSX}
 
 
 def format_of(suffix: str) -> Format | None:
     return _SUFFIXES.get(suffix.lower())
+
+
+def input_format(suffix: str) -> Format | None:
+    return format_of(suffix) or _ONLY_READ.get(suffix)
 
 
 def content_suffix(path: Path) -> str:

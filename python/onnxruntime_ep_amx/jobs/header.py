@@ -5,6 +5,7 @@ and takes a short header or ragged first rows for a title, which it drops withou
 """
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from typing import NamedTuple
 from onnxruntime_ep_amx.jobs.rows import BadLine
 
 HEAD_LINES = 100  # How far down a header may be.
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
+_QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # Only these are separated by spaces, by R.
 # A file with one column has no separator, and its commas are text. No decoded text holds this one.
 _NO_SEPARATOR = "\udc00"
 
@@ -23,6 +25,7 @@ class Header(NamedTuple):
     start: int  # The number of lines above it.
     end: int
     spaced: bool  # Whether a space follows each separator, as when a file is typed.
+    has_row_names: bool = False  # Whether each row starts with a cell that it does not name.
 
     @property
     def width(self) -> int:
@@ -37,13 +40,16 @@ def plain_name(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def find_header(lines: Sequence[str], column: str, line: int | None = None) -> Header:
+def find_header(
+    lines: Sequence[str], column: str, line: int | None = None, separators: str = SEPARATORS
+) -> Header:
     """The first row that can be a header and names `column`, or else the likeliest header."""
     rows = [
         row
-        for separator in _SEPARATORS
+        for separator in separators + " "
         for row in _possible_headers(lines, separator, (line or 1) - 1)
         if line in (None, row.start + 1)
+        and (separator != " " or _QUOTED_NAMES.fullmatch(lines[row.start]))
     ]
     naming = [row for row in rows if row.has(column)]
     header = min(naming or rows, key=lambda row: (row.width < 2, row.start), default=None)
@@ -68,7 +74,7 @@ def find_header(lines: Sequence[str], column: str, line: int | None = None) -> H
 
 def _is_title(lone: Header, wide: Header, lines: Sequence[str], column: str) -> bool:
     """Whether a lone `text` is the title of a wider table, or heads texts that mention "text"."""
-    is_set_apart = not lines[wide.start - 1].strip(f"{_SEPARATORS} \r\n")
+    is_set_apart = not lines[wide.start - 1].strip(f"{SEPARATORS} \r\n")
     if (column in wide.names and column not in lone.names) or (is_set_apart and not wide.spaced):
         return True
     if wide.spaced or wide.start > lone.end:

@@ -3,17 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
-from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS, BadLine, Record, too_long
+from onnxruntime_ep_amx.jobs.cells import as_json
+from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS, BadLine, Notices, Record, too_long
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+# Python writes these words, which are not JSON.
+_BARE_WORD = re.compile(r'(?:[^"NI]++|"(?:[^"\\]++|\\.)*+")*+[NI]')
 _SMALL = 1 << 12
 
 
-def read_objects(pieces: Iterator[str]) -> Iterator[Record]:
+def read_objects(pieces: Iterator[str], notices: Notices) -> Iterator[Record]:
     """`pieces` are lines, or parts of long ones: a whole array may stand on one line."""
-    text = _Text(pieces)
+    text = _Text(pieces, notices)
     while mark := text.next_mark():
         if mark != "[":
             yield text.take_object()
@@ -28,9 +32,17 @@ def read_objects(pieces: Iterator[str]) -> Iterator[Record]:
         text.skip(1)
 
 
+def exact_cells(spelled: str) -> dict[str, Any]:
+    """Slower than a record's own cells: a number that a float would respell is a Decimal."""
+    try:
+        return dict(_EXACT_DECODER.decode(spelled))
+    except (ArithmeticError, RecursionError):
+        raise BadLine("an object has too large an exponent, or is nested too deeply") from None
+
+
 class _Text:
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self.line = 1
+    def __init__(self, pieces: Iterator[str], notices: Notices) -> None:
+        self.line, self._notices = 1, notices
         self._pieces, self._held, self._at = pieces, "", 0
 
     def skip(self, count: int) -> None:
@@ -70,7 +82,14 @@ class _Text:
         spelled = self._held[self._at : end]
         if len(spelled) > MAX_ROW_CHARACTERS:
             raise too_long(self.line)
-        record = Record(self.line, cells, len(spelled), spelled)
+        record = Record(self.line, cells, len(spelled), spelled, may_round=True)
+        if ("NaN" in spelled or "Infinity" in spelled) and _BARE_WORD.match(spelled):
+            self._notices.give(
+                "not finite",
+                f"JSON has no NaN or Infinity: they are strings, first on line {self.line}",
+            )
+            cells = exact_cells(spelled)
+            record = Record(self.line, cells, len(spelled), as_json(cells))
         self.skip(len(spelled))
         return record
 
@@ -99,4 +118,9 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
+def _exact(spelled: str) -> float | Decimal:
+    return number if repr(number := float(spelled)) == spelled else Decimal(spelled)
+
+
 _DECODER = json.JSONDecoder(object_pairs_hook=_members)
+_EXACT_DECODER = json.JSONDecoder(parse_float=_exact)

@@ -1,117 +1,142 @@
-"""Parquet cannot grow, so results collect as Arrow batches and join the input at the end."""
+"""A Parquet file of the input's columns and a finished job's results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from onnxruntime_ep_amx.jobs.json_types import Shape, arrow_type, fitted, whole, widened
-from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored
-from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS, Row, unique
-from onnxruntime_ep_amx.messages import AmxError, RunError
-
-if TYPE_CHECKING:
-    from onnxruntime_ep_amx.jobs.reading import Table
+from onnxruntime_ep_amx.jobs.arrow_cells import cells_of
+from onnxruntime_ep_amx.jobs.cell_types import arrow_type, fitted, widened
+from onnxruntime_ep_amx.jobs.cells import as_json, whole
+from onnxruntime_ep_amx.jobs.formats import Format
+from onnxruntime_ep_amx.jobs.offsets import with_written_offsets
+from onnxruntime_ep_amx.jobs.parquet_metadata import with_metadata
+from onnxruntime_ep_amx.jobs.reading import Table
+from onnxruntime_ep_amx.jobs.result_batches import Batches, joining
+from onnxruntime_ep_amx.jobs.results import Column, Scored
+from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS, unique
+from onnxruntime_ep_amx.messages import AmxError
 
 _GROUP_ROWS = 2048  # What the writer holds in memory.
-_TYPES = {
-    Kind.LABEL: pa.string(),
-    Kind.SCORE: pa.float32(),
-    Kind.FLAG: pa.bool_(),
-    Kind.OFFSET: pa.int64(),
-    Kind.VECTOR: pa.list_(pa.float32()),
-}
 
 
-class Batches:
-    def __init__(self, table: "Table", results: Sequence[Column]) -> None:
-        self._table, self._results = table, results
-        self._schema = pa.schema((column.name, _type(column)) for column in results)
-        self._shapes: dict[str, Shape] = {}
-        self._kept = self._unified_schema() if self._table.is_parquet else self._inferred_schema()
-
-    def header(self) -> bytes:
-        return bytes(self._schema.serialize())
+class ParquetOutput(Batches):
+    def __init__(self, table: Table, results: Sequence[Column]) -> None:
+        super().__init__(results)
+        self._text_key = table.text_keys[-1]
+        self._kept = _Copied(table) if table.format is Format.PARQUET else _Inferred(table)
 
     def render(self, scored: Scored) -> bytes:
-        arrays = [
-            vector_array(values) if column.kind is Kind.VECTOR else pa.array(values, field.type)
-            for column, field, values in zip(
-                self._results, self._schema, scored.values, strict=True
-            )
-        ]
-        batch = pa.record_batch(arrays, self._schema)
-        if not all(scored.has_text):
-            has_text = np.array(scored.has_text)
-            batch = batch.take(pa.array(has_text.cumsum() - 1, mask=~has_text))
-        return bytes(batch.serialize())
+        return super().render(with_written_offsets(scored, self._results, self._text_key))
 
     def join(self, results: Path, output: Path) -> None:
-        names = [name or f"column{index}" for index, name in enumerate(self._kept.names)]
-        schema = pa.schema([*map(pa.Field.with_name, self._kept, unique(names)), *self._schema])
-        # A dictionary of a vector's floats costs much time, and is then thrown away.
-        repetitive = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        schema = self._kept.schema_with(self.schema)
         with (
-            results.open("rb") as stored,
+            joining(results) as stored,
             output.open("wb") as file,
-            pq.ParquetWriter(file, schema, use_dictionary=repetitive) as writer,
+            pq.ParquetWriter(file, schema, use_dictionary=_repetitive(schema)) as writer,
         ):
-            batches = iter(pa.ipc.open_stream(stored))
-            held = self._schema.empty_table()
-            for kept in self._parquet_groups() if self._table.is_parquet else self._text_groups():
-                while len(held) < len(kept) and (batch := next(batches, None)) is not None:
-                    held = pa.concat_tables([held, pa.table(batch)])
-                if len(held) < len(kept):
-                    raise RunError("The input grew while it was scored: add --resume")
-                added, held = held[: len(kept)].combine_chunks(), held[len(kept) :]
-                writer.write_table(pa.table([*kept.columns, *added.columns], schema=schema))
-            if len(held) or next(batches, None) is not None:
-                raise RunError("The input lost rows while it was scored")
+            for columns in self._kept.groups():
+                added = stored.take(len(columns[0])).columns
+                writer.write_table(pa.table([*columns, *added], schema=schema))
 
-    def _unified_schema(self) -> pa.Schema:
-        schemas = [reader.schema for reader in self._table.parquet_readers()]
+
+class _Copied:
+    """The columns of Parquet files, with their own types."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        read = [(reader.schema, reader.stored) for reader in table.parquet_readers()]
+        schemas, self._stored = zip(*read, strict=True)
         try:
             unified = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
             raise AmxError(f"The input's files cannot make one table: {error}") from error
-        return pa.schema((field.name, field.type) for field in unified)
+        in_all = set(unified.names).intersection(*(schema.names for schema in schemas))
+        index = self._stored[0].range_index if len(schemas) == 1 else None  # Metadata holds it.
+        self._fields = [
+            field if field.name in in_all else field.with_nullable(True)
+            for field in unified
+            if not index or field.name != index.field
+        ]
+        for shard, reader in zip(table.shards, table.parquet_readers(), strict=True):
+            changed = [it for it in reader.schema if it.type != unified.field(it.name).type]
+            for group in reader.row_groups() if changed else []:
+                for batch in group:
+                    for field in changed:
+                        _check_cast(batch[field.name], unified.field(field.name), shard.name)
 
-    def _inferred_schema(self) -> pa.Schema:
-        table = self._table
-        shapes = self._shapes = dict.fromkeys(table.columns, None if table.has_objects else "str")
-        for row in table.rows() if table.has_objects else []:
+    def schema_with(self, results: pa.Schema) -> pa.Schema:
+        return with_metadata(pa.schema([*self._fields, *results]), self._stored)
+
+    def groups(self) -> Iterator[list[pa.ChunkedArray]]:
+        """None spans two of the input's, whose categories might be too many for one."""
+        for reader in self._table.parquet_readers():
+            for batches in reader.row_groups():
+                for group in _grouped((batch, len(batch), batch.nbytes) for batch in batches):
+                    table = pa.Table.from_batches(group)
+                    yield [
+                        _as_type(table[field.name], field.type)
+                        if field.name in reader.schema.names
+                        else pa.nulls(len(table), field.type)
+                        for field in self._fields
+                    ]
+
+
+class _Inferred:
+    """The columns of any other format, with the types that hold all their cells."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        shapes = self._shapes = dict.fromkeys(table.columns, None if table.has_types else "str")
+        for row in table.rows() if table.has_types else []:
             for key, cell in row.cells.items():
                 shapes[key] = widened(shapes[key], cell)
-        return pa.schema((whole(key), arrow_type(shape)) for key, shape in shapes.items())
+        if not table.has_objects:  # Among a sheet's texts, a number is one more.
+            shapes |= {key: "str" for key, shape in shapes.items() if shape == "json"}
 
-    def _parquet_groups(self) -> Iterator[pa.Table]:
-        batches = (batch for reader in self._table.parquet_readers() for batch in reader.batches())
-        for group in _grouped((batch, len(batch), batch.nbytes) for batch in batches):
-            tables = [self._kept.empty_table(), *map(pa.table, group)]
-            yield pa.concat_tables(tables, promote_options="permissive").cast(self._kept)
+    def schema_with(self, results: pa.Schema) -> pa.Schema:
+        names = unique([whole(key) or f"column{index}" for index, key in enumerate(self._shapes)])
+        types = map(arrow_type, self._shapes.values())
+        return pa.schema([*map(pa.field, names, types), *results])
 
-    def _text_groups(self) -> Iterator[pa.Table]:
-        rows: list[Row]
+    def groups(self) -> Iterator[list[pa.Array]]:
         for rows in _grouped((row, 1, row.size) for row in self._table.rows()):
-            columns = [
-                pa.array([fitted(row.cells.get(key), shape) for row in rows], field.type)
-                for (key, shape), field in zip(self._shapes.items(), self._kept, strict=True)
+            yield [
+                pa.array([fitted(row.cells.get(key), shape) for row in rows], arrow_type(shape))
+                for key, shape in self._shapes.items()
             ]
-            yield pa.table(columns, schema=self._kept)
 
 
-def vector_array(vectors: Any) -> pa.ListArray:
-    count, width = vectors.shape
-    return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * width, vectors.ravel())
+def _repetitive(schema: pa.Schema) -> list[str]:
+    """All but vectors' floats, whose dictionary costs much time and is then thrown away."""
+    pq.write_metadata(schema, footer := pa.BufferOutputStream())
+    return [
+        leaf.path
+        for leaf in pq.read_metadata(pa.BufferReader(footer.getvalue())).schema
+        if not (leaf.max_repetition_level and leaf.physical_type in ("FLOAT", "DOUBLE"))
+    ]
 
 
-def _type(column: Column) -> pa.DataType:
-    if column.kind is Kind.RECORDS:
-        return pa.list_(pa.struct({name: _TYPES[kind] for name, kind in column.fields}))
-    return _TYPES[column.kind]
+def _as_type(column: Any, kind: pa.DataType) -> Any:
+    return column if column.type == kind else column.cast(kind)
+
+
+def _check_cast(column: pa.Array, field: pa.Field, file: str) -> None:
+    """Arrow's common type may round a value, as a float does a decimal, or not hold it at all."""
+    try:
+        cast = column.cast(field.type)
+        is_empty = column.null_count == len(column)
+        is_kept = is_empty or as_json(cells_of(cast.cast(column.type))) == as_json(cells_of(column))
+    except (pa.ArrowException, ValueError):
+        is_kept = False
+    if not is_kept:
+        raise AmxError(
+            f"The input's files cannot make one table: the column {field.name!r} is {column.type} "
+            f"in {file}, and {field.type}, which the others need, would change its values"
+        )
 
 
 def _grouped(parts: Iterable[tuple[Any, int, int]]) -> Iterator[list[Any]]:

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
+from onnxruntime_ep_amx.jobs.backslashes import SPARK_PART, doubles_marks
+from onnxruntime_ep_amx.jobs.cells import HALF_CHARACTER, as_json, is_missing
 from onnxruntime_ep_amx.jobs.delimited import DelimitedReader
-from onnxruntime_ep_amx.jobs.formats import Format, format_of
+from onnxruntime_ep_amx.jobs.formats import Format, Quoting
 from onnxruntime_ep_amx.jobs.header import HEAD_LINES, Header, find_header, plain_name
-from onnxruntime_ep_amx.jobs.objects import read_objects
+from onnxruntime_ep_amx.jobs.model_texts import as_model_text
+from onnxruntime_ep_amx.jobs.objects import exact_cells, read_objects
+from onnxruntime_ep_amx.jobs.row_names import with_row_names
 from onnxruntime_ep_amx.jobs.rows import (
     MAX_ROW_CHARACTERS,
     BadLine,
@@ -20,8 +24,6 @@ from onnxruntime_ep_amx.jobs.rows import (
     Record,
     Row,
     Text,
-    as_text,
-    is_missing,
     too_long,
     unique,
 )
@@ -31,11 +33,11 @@ from onnxruntime_ep_amx.messages import AmxError
 
 if TYPE_CHECKING:
     from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
+    from onnxruntime_ep_amx.jobs.workbook_input import SheetReader
 
 MAX_COLUMNS = 16_384  # As in a spreadsheet. Objects with more keys can only stay objects.
 _PIPE_HEAD_ROWS = 10_000
 _PIECE = 1 << 16
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
@@ -53,24 +55,26 @@ class Table:
     Of a pipe it reads only the start, and `length` is then None.
     """
 
-    def __init__(self, source: Source, shards: list[Shard], *, texts_only: bool = False) -> None:
+    def __init__(self, source: Source, shards: list[Shard], output: Format | None = None) -> None:
         self.source, self.shards = source, shards
-        self.columns: dict[
-            str, str
-        ] = {}  # Each key of a row's cells, and the header's name for it.
+        self.format = shards[0].format
+        if source.sheet is not None and self.format is not Format.XLSX:
+            raise AmxError("--sheet is for an Excel workbook")
+        self.columns: dict[str, str] = {}  # Each key of a row's cells, and the header's name.
         self.has_objects = self.has_more_keys = False
         self.header: Header | None = None
-        self.is_standard = True  # Whether every delimited file is as RFC 4180 says.
+        self.is_standard = True  # Whether every file is as RFC 4180 or JSON says.
+        self.quotes_all = False  # Whether a delimited file quotes cells that need none.
         self.length: int | None = None
         self._notices = Notices()
-        self.is_parquet = format_of(shards[0].suffix) is Format.PARQUET
-        self._texts_only = texts_only
+        self._sheet: tuple[Shard, SheetReader] | None = None  # The last, as it is slow to read.
+        self._output = output
         self._conversations: dict[str, tuple[Record, Shard]] = {}  # The first under each key.
         self._piped: Iterator[Record | None] | None = None
         if shards[0].is_pipe:
             self._start_pipe()
         else:
-            self._check_files()
+            self._check_files_in_one_quoting()
         if not self.columns:  # No object at all.
             self.columns = {name: name for name in source.columns}
         self.text_keys = [self.find(name) for name in source.columns]
@@ -83,6 +87,12 @@ class Table:
             None,
         )
 
+    @property
+    def has_types(self) -> bool:
+        """Whether a cell may be anything but text."""
+        is_text = self.format is None or self.format.is_delimited
+        return self.has_objects or not is_text or bool(self.shards[0].partition)
+
     def find(self, name: str) -> str:
         """The key of the column that the user means."""
         return _find(name, self.columns)
@@ -94,21 +104,56 @@ class Table:
         """None stands where a pipe has no more for now."""
         for shard in self.shards:
             with self._naming(shard):
-                for record in self._piped or self._records(shard, self._texts_only):
+                for record in self._piped or self._records(shard):
                     if record and self._piped and self.has_objects:
                         self._check_keys(record)
                     yield record and self._row(record, shard)
 
     def parquet_readers(self) -> Iterator["ParquetReader"]:
-        from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
-
         for shard in self.shards:
             with self._naming(shard), ExitStack() as cleanup:
-                yield ParquetReader(shard.open(cleanup))
+                yield self._parquet_reader(shard, cleanup)
 
     def _row(self, record: Record, shard: Shard) -> Row:
         place = f"{self._place(record)} of {shard.name}"
-        return Row(self._texts(record, self.text_keys), *record[1:], place)
+        if record.may_round and record.json and self._respells_numbers(record):
+            record = record._replace(cells=exact_cells(record.json))
+        texts = self._texts(record, self.text_keys)
+        row = Row(texts, record.cells, record.size, record.json, record.number_formats, place)
+        for key, text in zip(self.text_keys, row.texts, strict=True):
+            # Written as other bytes and NaNs are, these would be other texts to the next job.
+            cell = row.cells.get(key)
+            if isinstance(cell, bytes) or (isinstance(cell, float) and is_missing(cell)):
+                cells = {**row.cells, key: text if isinstance(cell, bytes) else None}
+                row = row._replace(cells=cells, json=row.json and as_json(cells))
+        return row
+
+    def _respells_numbers(self, record: Record) -> bool:
+        has_number = any(isinstance(record.cells.get(key), float) for key in self.text_keys)
+        return has_number or self._output is not Format.JSONL
+
+    def _check_files_in_one_quoting(self) -> None:
+        """A backslash means the same in every row, also before the first that shows it."""
+        is_delimited = self.format is not None and self.format.is_delimited
+        is_from_spark = is_delimited and all(SPARK_PART.search(it.name) for it in self.shards)
+        if is_from_spark and not self.source.quoting and not self._doubling_marks():
+            self.source = self.source._replace(quoting=Quoting.BACKSLASH)
+        self._check_files()
+        if "backslash" in self._notices.given:
+            if shard := self._doubling_marks():
+                raise AmxError(
+                    f'The input spells a quotation mark as \\", and {shard.name} also as "": say '
+                    "which is meant with --quoting backslash or --quoting standard"
+                )
+            self.source, self.columns = self.source._replace(quoting=Quoting.BACKSLASH), {}
+            self._check_files()
+
+    def _doubling_marks(self) -> Shard | None:
+        for shard in self.shards:
+            with self._naming(shard), ExitStack() as cleanup:
+                if doubles_marks(_lines([], shard.open_text(cleanup, self.source.encoding))):
+                    return shard
+        return None
 
     def _check_files(self) -> None:
         self.length = 0
@@ -118,7 +163,7 @@ class Table:
         for shard in self.shards:
             with self._naming(shard):
                 known, keys = -1, []
-                for record in self._records(shard, self._texts_only):
+                for record in self._records(shard):
                     self.length += 1
                     self._add_keys(record)
                     if known != len(self.columns):
@@ -140,7 +185,7 @@ class Table:
 
     def _start_pipe(self) -> None:
         with self._naming(self.shards[0]):
-            records = arriving(self._records(self.shards[0], texts_only=False))
+            records = arriving(self._records(self.shards[0]))
             head, size = [], 0
             for record in records:
                 head.append(record)
@@ -180,33 +225,46 @@ class Table:
                 "--encoding cp1252 or --encoding utf-16"
             ) from error
 
-    def _records(self, shard: Shard, texts_only: bool) -> Iterator[Record]:
-        format = Format.JSONL if shard.suffix == ".json" else format_of(shard.suffix)
+    def _records(self, shard: Shard) -> Iterator[Record]:
         with ExitStack() as cleanup:
-            if format is Format.PARQUET:
-                yield from self._parquet_records(shard.open(cleanup), texts_only)
+            if shard.format is Format.PARQUET:
+                reader = self._parquet_reader(shard, cleanup)
+                keys = self._add_columns(reader.names, shard)
+                is_copied = self._output is Format.PARQUET  # From Arrow to Arrow.
+                yield from reader.records(keys if is_copied else reader.schema.names)
                 return
-            text = shard.open_text(cleanup, self.source.encoding)
-            start = _first_lines(text)
-            if format is None and self.source.lines:
-                yield from self._line_records(_lines(start, text))
-            elif format is Format.JSONL or (
-                not format and re.match(r"[\s\[]*[{\]]", "".join(start))
-            ):
-                self.has_objects = True
-                yield from read_objects(chain(start, iter(partial(text.readline, _PIECE), "")))
-            else:
-                yield from self._delimited_records(_lines(start, text), shard.is_pipe)
+            read = self._sheet_records if shard.format is Format.XLSX else self._text_records
+            for record in read(shard, cleanup):
+                yield _with_partition(record, shard) if shard.partition else record
 
-    def _parquet_records(self, file: IO[bytes], texts_only: bool) -> Iterator[Record]:
+    def _parquet_reader(self, shard: Shard, cleanup: ExitStack) -> "ParquetReader":
         from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
 
-        reader = ParquetReader(file)
-        keys = self._add_columns(reader.names)
-        return reader.records(keys if texts_only else unique(reader.names))
+        return ParquetReader(shard.open(cleanup), shard.partition, is_alone=len(self.shards) == 1)
 
-    def _line_records(self, lines: Iterable[str]) -> Iterator[Record]:
-        (key,) = self._add_columns(self.source.columns)
+    def _sheet_records(self, shard: Shard, cleanup: ExitStack) -> Iterator[Record]:
+        from onnxruntime_ep_amx.jobs.workbook_input import SheetReader
+
+        if not self._sheet or self._sheet[0] is not shard:
+            self._sheet = shard, SheetReader(shard.open(cleanup), self.source, self._notices)
+        self._add_columns(self._sheet[1].names, shard)
+        yield from self._sheet[1]
+
+    def _text_records(self, shard: Shard, cleanup: ExitStack) -> Iterator[Record]:
+        format, text = shard.format, shard.open_text(cleanup, self.source.encoding)
+        start = _first_lines(text)
+        if format is None and self.source.lines:
+            yield from self._line_records(_lines(start, text), shard)
+        elif format is Format.JSONL or (not format and re.match(r"[\s\[]*[{\]]", "".join(start))):
+            self.has_objects = True
+            pieces = chain(start, iter(partial(text.readline, _PIECE), ""))
+            yield from read_objects(pieces, self._notices)
+            self.is_standard &= "not finite" not in self._notices.given
+        else:
+            yield from self._delimited_records(_lines(start, text), shard)
+
+    def _line_records(self, lines: Iterable[str], shard: Shard) -> Iterator[Record]:
+        (key,) = self._add_columns(self.source.columns, shard)
         for number, line in enumerate(lines, 1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_long(number)
@@ -216,16 +274,21 @@ class Table:
                 cells = {key: line.rstrip("\r\n")}
                 yield Record(number, cells, len(line), json.dumps(cells, ensure_ascii=False))
 
-    def _delimited_records(self, lines: Iterator[str], is_pipe: bool) -> Iterator[Record]:
+    def _delimited_records(self, lines: Iterator[str], shard: Shard) -> Iterator[Record]:
         column, given = self.source.columns[-1], self.source.header_line
         head: list[str] = []
         size = 0
-        for line in islice(lines, given or HEAD_LINES):
+        for line in islice(lines, (given or 0) + HEAD_LINES):
             head.append(line)
             size += len(line)
-            if size > MAX_ROW_CHARACTERS or (is_pipe and not given and _shows_header(head, column)):
+            is_shown = shard.is_pipe and (
+                len(head) > given if given else _shows_header(head, column)
+            )
+            if is_shown or size > MAX_ROW_CHARACTERS:
                 break
-        header = self.header = find_header(head, column, given)
+        header = self.header = with_row_names(find_header(head, column, given), head, column)
+        if header.has_row_names:
+            self._notices.give("names", "each row's first cell is its name, as R writes it")
         if header.start and not given:
             self._notices.give(
                 "title",
@@ -234,13 +297,15 @@ class Table:
             )
         rest = chain(head[header.start :], lines)
         reader = DelimitedReader(rest, header, self.source.quoting, self._notices)
-        self._add_columns(reader.names)
+        self._add_columns(reader.names, shard)
+        self.quotes_all |= reader.quotes_all
         yield from reader
         self.is_standard &= reader.is_standard
 
-    def _add_columns(self, names: list[str]) -> list[str]:
+    def _add_columns(self, names: list[str], shard: Shard) -> list[str]:
         """Joins a shard's columns to the others' by name, and returns the keys of its texts."""
         columns = dict(zip(unique(names), names, strict=True))
+        columns |= {name: name for name in shard.partition if name not in columns}
         keys = [_find(name, columns) for name in self.source.columns]
         if self.columns and keys != [self.find(name) for name in self.source.columns]:
             raise BadLine(f"it spells the column {keys[-1]!r} unlike the files before it")
@@ -251,16 +316,25 @@ class Table:
         texts = []
         for key in keys:
             cell = record.cells.get(key)
-            text = cell if isinstance(cell, str) else _as_model_text(cell, self._place(record), key)
-            if isinstance(text, str) and not text.isascii() and _HALF_CHARACTER.search(text):
+            text = cell if type(cell) is str else as_model_text(cell, self._place(record), key)
+            if isinstance(text, str) and not text.isascii() and HALF_CHARACTER.search(text):
                 place = self._place(record)
                 self._notices.give("half", f"{place} has half a character, scored as U+FFFD")
-                text = _HALF_CHARACTER.sub("\ufffd", text)
+                text = HALF_CHARACTER.sub("\ufffd", text)
             texts.append(text)
         return texts
 
     def _place(self, record: Record) -> str:
-        return f"{'row' if self.is_parquet else 'line'} {record.number}"
+        return f"{'row' if self.format and not self.format.is_text else 'line'} {record.number}"
+
+
+def _with_partition(record: Record, shard: Shard) -> Record:
+    added = {name: value for name, value in shard.partition.items() if name not in record.cells}
+    if not added:
+        return record
+    members = [record.json[1:-1].strip(), as_json(added)[1:-1]] if record.json else []
+    spelled = record.json and f"{{{', '.join(filter(None, members))}}}"
+    return record._replace(cells={**record.cells, **added}, json=spelled)
 
 
 def _find(name: str, columns: dict[str, str]) -> str:
@@ -299,35 +373,3 @@ def _shows_header(head: list[str], column: str) -> bool:
         return False
     header = find_header(head, column)
     return header.has(column) and header.end < len(head)
-
-
-def _is_message(item: Any) -> bool:
-    return (
-        isinstance(item, dict)
-        and isinstance(item.get("role"), str)
-        and (isinstance(item.get("content"), str | list) or bool(item.get("tool_calls")))
-    )
-
-
-def _as_model_text(cell: Any, place: str, key: str) -> Text:
-    """A number is its spelling. A list or an object is never scored as its spelling."""
-    if is_missing(cell) or cell == []:
-        return ""
-    if isinstance(cell, bytes):
-        try:
-            return cell.decode()
-        except UnicodeError:
-            raise BadLine(f"{key!r} in {place} holds bytes that are not UTF-8 text") from None
-    if isinstance(cell, dict):
-        raise BadLine(
-            f"{key!r} in {place} is an object, not a text. From pandas, save a table with "
-            'to_json(orient="records", lines=True)'
-        )
-    if isinstance(cell, list):
-        if all(map(_is_message, cell)):
-            return cell
-        raise BadLine(
-            f"{key!r} in {place} is a list, and neither a text nor a conversation, whose messages "
-            "each have a role and a content"
-        )
-    return as_text(cell) or ""

@@ -1,52 +1,67 @@
 """Rows and their results as lines of CSV, TSV or JSON."""
 
-import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from onnxruntime_ep_amx.jobs.cells import as_json, as_text
 from onnxruntime_ep_amx.jobs.formats import Format
+from onnxruntime_ep_amx.jobs.offsets import with_written_offsets
 from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored, Values, short_floats
-from onnxruntime_ep_amx.jobs.rows import Notices, Row, as_json, as_text
+from onnxruntime_ep_amx.jobs.rows import Notices, Row
 from onnxruntime_ep_amx.messages import AmxError
 
 _FORMULA = re.compile(r"\s*(=|[-+@]\s*\S)")
-_NUMBER = re.compile(r"\s*[-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*")
+_NUMBER = re.compile(r"\s*[-+]([.,]?\d[\d.,:]*(e[-+]?\d+)?%?|inf|infinity)\s*", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"\r\n?|\n")
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class Lines:
-    """`kept` has the key and the name of each column of the input."""
+    """`kept` has the key and the name of each column of the input.
 
-    def __init__(self, format: Format, kept: Mapping[str, str], results: Sequence[Column]) -> None:
+    With `quotes_empty`, an empty text in a delimited file is `""`, unlike a missing one.
+    """
+
+    def __init__(
+        self,
+        format: Format,
+        kept: Mapping[str, str],
+        results: Sequence[Column],
+        text_key: str,
+        *,
+        quotes_empty: bool = True,
+    ) -> None:
         self._format, self._kept, self._results = format, kept, results
+        self._text_key, self._separator = text_key, "," if format is Format.CSV else "\t"
+        self._needs_quotes = re.compile(f'[{self._separator}"\r\n]' + r"|\A\Z" * quotes_empty)
         self._names = [column.name for column in results]
         self._notices = Notices()
 
     def header(self) -> bytes:
-        names = [*self._kept.values(), *self._names]
+        names = [name or None for name in (*self._kept.values(), *self._names)]
         return _utf8(self._delimited([names])) if self._format.is_delimited else b""
 
     def render(self, scored: Scored) -> bytes:
         is_json = self._format is Format.JSONL
+        if not is_json:
+            scored = with_written_offsets(scored, self._results, self._text_key, _guard)
         columns = [
             _spelled(column.kind, values, is_json)
             for column, values in zip(self._results, scored.values, strict=True)
         ]
         computed = zip(*columns, strict=True)
-        missing = ["null" if is_json else ""] * len(columns)
+        missing = ["null" if is_json else None] * len(columns)
         results = (next(computed) if has_text else missing for has_text in scored.has_text)
         rows = zip(scored.rows, results, strict=True)
         if is_json:
             return _utf8(self._objects(rows))
         return _utf8(self._delimited([*self._cells(row), *result] for row, result in rows))
 
-    def _objects(self, rows: Iterable[tuple[Row, Sequence[str]]]) -> Iterator[str]:
+    def _objects(self, rows: Iterable[tuple[Row, Sequence[Any]]]) -> Iterator[str]:
         """An object that the reader has accepted keeps its spelling, and so its numbers do."""
         keys = [f"{_to_json(name)}: " for name in self._names]
         for row, result in rows:
@@ -74,25 +89,25 @@ class Lines:
         return map(as_text, map(row.cells.get, self._kept))
 
     def _delimited(self, rows: Iterable[Sequence[str | None]]) -> Iterator[str]:
-        lines: list[str] = []
-        # The writer quotes only the line breaks that it ends its own lines with, so it gets both.
-        csv.writer(
-            SimpleNamespace(write=lines.append),
-            delimiter="," if self._format is Format.CSV else "\t",
-            lineterminator="\r\n",
-        ).writerows(map(self._inert, row) for row in rows)
-        return (line[:-2] + "\n" for line in lines)
+        """Python's writer cannot tell an empty text from None before version 3.12."""
+        return (self._separator.join(map(self._field, row)) + "\n" for row in rows)
 
-    def _inert(self, cell: str | None) -> str | None:
-        """A spreadsheet shows a cell that starts with an apostrophe as text."""
-        if cell and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+    def _field(self, cell: str | None) -> str:
+        if cell is None:
+            return ""
+        if guard := _guard(cell):
             self._notices.give(
                 "formula",
                 "Cells that a spreadsheet would open as formulas get an apostrophe in front. "
-                "JSON Lines and Parquet keep them as they are",
+                "The other formats keep them as they are",
             )
-            return f"'{cell}"
-        return cell
+            cell = guard + cell
+        return '"' + cell.replace('"', '""') + '"' if self._needs_quotes.search(cell) else cell
+
+
+def _guard(cell: str) -> str:
+    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    return "'" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else ""
 
 
 def _utf8(lines: Iterable[str]) -> bytes:
@@ -104,10 +119,17 @@ def _spelled(kind: Kind, values: Values, is_json: bool) -> list[str]:
     if kind is Kind.VECTOR:
         return _spelled_vectors(np.asarray(values))
     if kind is Kind.SCORE:
-        return _to_json(short_floats(np.asarray(values)))[1:-1].replace(",", "").split()
+        return list(map(as_json if is_json else str, short_floats(np.asarray(values))))
     if kind is Kind.FLAG:
         return ["true" if value else "false" for value in values]
-    return list(map(_to_json, values)) if is_json or kind is Kind.RECORDS else list(values)
+    return list(map(_result_json, values)) if is_json or kind is Kind.RECORDS else list(values)
+
+
+def _result_json(value: Any) -> str:
+    try:
+        return _to_json(value)
+    except ValueError:  # A score that is not finite.
+        return as_json(value)
 
 
 def _spelled_vectors(vectors: Any) -> list[str]:
@@ -115,9 +137,9 @@ def _spelled_vectors(vectors: Any) -> list[str]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from onnxruntime_ep_amx.jobs.parquet_output import vector_array
+    from onnxruntime_ep_amx.jobs.result_batches import vector_array
 
-    if not np.isfinite(vectors).all():  # Arrow's words for these are not those of Python's json.
-        return [_to_json(short_floats(vector)) for vector in vectors]
+    if not np.isfinite(vectors).all():  # Arrow's words for these are not JSON.
+        return [_result_json(short_floats(vector)) for vector in vectors]
     numbers = vector_array(vectors).cast(pa.list_(pa.string()))
     return [f"[{joined}]" for joined in pc.binary_join(numbers, ", ").to_pylist()]

@@ -1,9 +1,6 @@
 """A row of any format, as the readers give it and as a job carries it."""
 
-import json
-import math
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from onnxruntime_ep_amx.messages import AmxError, log
@@ -15,10 +12,12 @@ Text = str | list[dict[str, Any]]  # A list is a conversation.
 
 
 class Record(NamedTuple):
-    number: int  # Of the line that it starts on or, in Parquet, of the row.
+    number: int  # Of the line that it starts on or, in Parquet and in a sheet, of the row.
     cells: Mapping[str, Any]
     size: int
     json: str | None = None  # An object as the file spells it.
+    number_formats: Mapping[str, str] = {}  # Of a sheet's cells.
+    may_round: bool = False  # Whether the cells may round numbers that `json` spells in full.
 
 
 class Row(NamedTuple):
@@ -26,6 +25,7 @@ class Row(NamedTuple):
     cells: Mapping[str, Any] = {}
     size: int = 0
     json: str | None = None
+    number_formats: Mapping[str, str] = {}
     place: str = ""  # For messages: "line 3 of in.csv".
 
 
@@ -63,28 +63,3 @@ def unique(names: Sequence[str]) -> list[str]:
         taken.add(key)
         keys.append(key)
     return keys
-
-
-def is_missing(cell: Any) -> bool:
-    """pandas spells a missing text as NaN."""
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
-
-
-def as_text(cell: Any) -> str | None:
-    """A cell as a delimited file holds it."""
-    if cell is None or isinstance(cell, str):
-        return cell
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    return as_json(cell) if isinstance(cell, bool | list | dict) else str(cell)
-
-
-def as_json(cell: Any) -> str:
-    return str(cell) if isinstance(cell, Decimal) else _ENCODER.encode(cell)
-
-
-def _nested(cell: Any) -> Any:
-    return float(cell) if isinstance(cell, Decimal) else as_text(cell)
-
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_nested)

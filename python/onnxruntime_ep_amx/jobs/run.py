@@ -22,10 +22,12 @@ from onnxruntime_ep_amx.jobs.windows import windows
 from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output, output_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.stored.checksums import digest
 from onnxruntime_ep_amx.tools.terminal import printable
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_amx.jobs.parquet_output import Batches
+    from onnxruntime_ep_amx.jobs.parquet_output import ParquetOutput
+    from onnxruntime_ep_amx.jobs.workbook_output import WorkbookOutput
 
 
 class Destination(NamedTuple):
@@ -50,9 +52,9 @@ def run_job(scoring: Scoring, source: Source, destination: Destination, workers:
         file = output and cleanup.enter_context(open_output(output, destination.resume))
         model = scoring.open(workers.threads)
         scoring.check(model, texts=len(source.columns))
-        if file and _reads_twice(file, format, shards[0]):
+        if file and _reads_twice(file, shards[0]):
             shards[0].copy_pipe(cleanup)
-        table = Table(source, shards, texts_only=format is Format.PARQUET)
+        table = Table(source, shards, format)
         if table.has_more_keys and format is not Format.JSONL:
             raise AmxError(f"The input has over {MAX_COLUMNS:,} keys: write it as JSON Lines")
         if table.first_conversation:  # A model with no chat template refuses them all.
@@ -61,7 +63,7 @@ def run_job(scoring: Scoring, source: Source, destination: Destination, workers:
         gc.freeze()  # Or each window of rows has the collector walk every module's objects again.
         cleanup.callback(gc.unfreeze)
         if file:
-            job.save(file, format)
+            job.save(file)
         else:
             job.print(format)
 
@@ -77,24 +79,19 @@ class _Job:
         self.results = self.scoring.columns(self.model, beside=self.table.columns.values())
 
     def print(self, format: Format) -> None:
-        lines = Lines(format, self.table.columns, self.results)
+        lines = self._lines(format)
         print_lines(lines.header())
         for scored in self._score(self.table.rows_and_pauses(), 0, bar=not sys.stdout.isatty()):
             print_lines(lines.render(scored))
 
-    def save(self, file: OutputFile, format: Format) -> None:
-        renderer: Lines | Batches
-        if format is Format.PARQUET:
-            from onnxruntime_ep_amx.jobs import parquet_output
+    def save(self, file: OutputFile) -> None:
+        renderer = self._renderer(file.format)
+        rows, identity = self.table.rows_and_pauses(), self._identity(file.format)
+        if file.is_from_earlier_release:
+            from onnxruntime_ep_amx.jobs.migration import EarlierJob
 
-            renderer = parquet_output.Batches(self.table, self.results)
-        else:
-            renderer = Lines(format, self.table.columns, self.results)
-        rows, identity = self.table.rows_and_pauses(), self._identity(format)
-        if file.version == 1:
-            from onnxruntime_ep_amx.jobs.migration import finished_windows
-
-            finished = finished_windows(file, identity, self.table, format, self.results)
+            earlier = EarlierJob(file, self.scoring, self.model, self.table, self.results)
+            finished = earlier.finished_windows(identity)
             parts = ((renderer.render(scored), scored.rows) for scored in finished)
             file.migrate(identity, chain([(renderer.header(), [])], parts))
             rows = islice(rows, file.rows, None)
@@ -108,9 +105,27 @@ class _Job:
             log.warning(f"Stopped after {file.rows:,} rows: --resume continues from there")
             raise
 
+    def _renderer(self, format: Format) -> "Lines | ParquetOutput | WorkbookOutput":
+        if format is Format.PARQUET:
+            from onnxruntime_ep_amx.jobs.parquet_output import ParquetOutput
+
+            return ParquetOutput(self.table, self.results)
+        if format is Format.XLSX:
+            from onnxruntime_ep_amx.jobs.workbook_output import WorkbookOutput
+
+            width = self.scoring.dimensions or self.model.manifest.dimensions or self.model.width
+            return WorkbookOutput(self.table, self.results, width)
+        return self._lines(format)
+
+    def _lines(self, format: Format) -> Lines:
+        table = self.table
+        key = table.text_keys[-1]
+        return Lines(format, table.columns, self.results, key, quotes_empty=not table.quotes_all)
+
     def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
         scoring, model, (threads, ray) = self.scoring, self.model, self.workers
-        work = windows(rows, scoring.window_tokens(), model.max_tokens)
+        most_tokens = sys.maxsize if scoring.task == "tag" else model.max_tokens  # It cuts nothing.
+        work = windows(rows, scoring.window_tokens(), most_tokens)
         if ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 
@@ -130,7 +145,7 @@ class _Job:
             **settings.pop("extras"),
             **settings,
             "labels": self.scoring.labels and [*map(list, self.scoring.labels)],  # As in JSON.
-            "model": self.scoring.model_files(),
+            "model": {file.name: digest(file) for file in self.scoring.model_files()},
             "column": [table.columns[key] for key in table.text_keys],
             "header": hashlib.sha256(ascii(names).encode()).hexdigest(),
         }
@@ -144,13 +159,13 @@ def print_lines(lines: bytes) -> None:
 def _format(destination: Destination, input: Shard, task: str) -> Format:
     if destination.path:
         return output_format(destination.path)
-    if (format := destination.format or format_of(input.suffix)) in (None, Format.PARQUET):
-        return Format.JSONL if task == "embed" else Format.TSV
-    assert format
-    return format
+    format = destination.format or format_of(input.suffix)
+    if format and format.is_text:
+        return format
+    return Format.JSONL if task == "embed" else Format.TSV
 
 
-def _reads_twice(file: OutputFile, format: Format, input: Shard) -> bool:
-    """Parquet is joined with the input at the end, and a header needs every object's keys."""
-    needs_keys = format.is_delimited and input.may_pipe_objects()
-    return needs_keys or format is Format.PARQUET or file.version == 1
+def _reads_twice(file: OutputFile, input: Shard) -> bool:
+    """Some outputs are joined with the input at the end, and a header needs every object's keys."""
+    needs_keys = file.format.is_delimited and input.may_pipe_objects()
+    return needs_keys or not file.format.is_text or file.is_from_earlier_release

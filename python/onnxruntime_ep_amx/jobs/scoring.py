@@ -57,6 +57,7 @@ class Scoring:
         encoding: str,
         quoting: Quoting | None = None,
         header_line: int | None = None,
+        sheet: str | None = None,
     ) -> Source:
         """The input, with the usual names for the columns that the user did not name."""
         names = list(columns) or [self.column]
@@ -65,7 +66,7 @@ class Scoring:
         elif query_column:
             raise AmxError("--query-column is for a reranker that is given no QUERY")
         lines = len(names) == 1 and not (columns or quoting or header_line)
-        return Source(path, names, lines, encoding, quoting, header_line)
+        return Source(path, names, lines, encoding, quoting, header_line, sheet)
 
     def open(self, threads: int | None) -> Model:
         spellings: dict[str, list[str]] = {}
@@ -82,13 +83,11 @@ class Scoring:
             labels=spellings or None,
         )
 
-    def model_files(self) -> list[list[int]]:
-        """The size and the time of each."""
-        files = [(self.folder / name).stat() for name in OWN_FILES if (self.folder / name).exists()]
-        return [[file.st_size, file.st_mtime_ns] for file in files]
+    def model_files(self) -> list[Path]:
+        return [self.folder / name for name in OWN_FILES if (self.folder / name).exists()]
 
     def window_tokens(self) -> int:
-        batches = _LARGE_MODEL_BYTES // sum(size for size, _ in self.model_files())
+        batches = _LARGE_MODEL_BYTES // sum(file.stat().st_size for file in self.model_files())
         return TOKEN_BUDGET * min(max(batches, 1), _MOST_BATCHES_PER_WINDOW)
 
     def check(self, model: Model, texts: int) -> None:
@@ -124,8 +123,9 @@ class Scoring:
             raise
 
     def score(self, model: Model, rows: list[Row], encoded: list[Encoded]) -> Scored:
-        entities = model.entities(encoded) if isinstance(model, Tagger) else ()
-        logits = model.run([] if isinstance(model, Tagger) else encoded, Keep.REPEATED)
+        tagging = model.tag(encoded) if isinstance(model, Tagger) else None
+        entities = tagging.entities() if tagging else ()
+        logits = model.run([] if tagging else encoded, Keep.REPEATED)
         scores = model.scores(logits, self.dimensions, raw=self.raw, normalize=self.normalize)
         outputs = Outputs(
             logits, scores, np.array([row.truncated for row in encoded], bool), entities
@@ -134,7 +134,7 @@ class Scoring:
             rows,
             list(map(self.has_text, rows)),
             [column.compute(outputs) for column in self.columns(model)],
-            tokens=sum(len(row.ids) for row in encoded),
+            tokens=tagging.tokens if tagging else sum(len(row.ids) for row in encoded),
             truncated=int(outputs.truncated.sum()),
             spelling_special=sum(row.spells_special for row in encoded),
         )

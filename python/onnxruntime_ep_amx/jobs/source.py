@@ -1,8 +1,6 @@
 """The input that a user names, and its files: one, a folder or pattern of shards, or a pipe."""
 
 import codecs
-import fnmatch
-import glob
 import gzip
 import io
 import os
@@ -15,11 +13,12 @@ from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, NamedTuple, cast
 
-from onnxruntime_ep_amx.jobs.formats import Quoting, content_suffix, format_of
-from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.jobs.data_sets import Partition, find_files, is_data_set, would_hold
+from onnxruntime_ep_amx.jobs.formats import Quoting, content_suffix, input_format
+from onnxruntime_ep_amx.messages import AmxError, RunError
 
 STDIN = Path("-")
-_NOT_READ = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst"}
+_NOT_READ = {".xls", ".xlsb", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst"}
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -30,17 +29,19 @@ class Source(NamedTuple):
     encoding: str
     quoting: Quoting | None = None
     header_line: int | None = None
+    sheet: str | None = None
 
 
 class Shard:
     """One file of the input. A pipe can be read only once, unless it is copied first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, partition: Partition) -> None:
         self.name = "standard input" if path == STDIN else str(path)
-        self.suffix = content_suffix(path)
+        self.partition, self.suffix = partition, content_suffix(path)
+        self.format = input_format(self.suffix)
         if self.suffix in _NOT_READ:
             raise AmxError(
-                f"Cannot read {self.name}: unpack it, or save it as CSV, JSON Lines or Parquet"
+                f"Cannot read {self.name}: unpack it, or save it as CSV, Parquet or .xlsx"
             )
         self._file: Path | int = sys.stdin.fileno() if path == STDIN else path
         try:
@@ -91,27 +92,9 @@ class Shard:
 
 
 def find_shards(path: Path) -> list[Shard]:
-    """In the order of their names, where `part-2` comes before `part-10`."""
-    if path != STDIN and path.is_dir():
-        visible = [file for file in path.iterdir() if not file.name.startswith((".", "_"))]
-        files = [file for file in visible if _is_table(file)]
-        files = files or [file for file in visible if content_suffix(file) == ".txt"]
-        if others := sorted(file.name for file in {*visible} - {*files}):
-            log.warning(f"{path}: left out of the input: {', '.join(others)}")
-    elif _is_pattern(path):
-        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207
-        files = [file for file in map(Path, matches) if file.is_file()]
-    else:
-        return [Shard(path)]
-    if not files:
-        raise AmxError(f"There is no file to read in {path}")
-    suffixes = sorted({format_of(suffix) or suffix[1:] for suffix in map(content_suffix, files)})
-    if len(suffixes) > 1 and any(map(_is_table, files)):
-        raise AmxError(
-            f"{path} holds files of several formats ({', '.join(suffixes)}): choose one with a "
-            f"quoted pattern, such as --input '{files[0].parent}/*{files[0].suffix}'"
-        )
-    return [Shard(file) for file in sorted(files, key=_natural_order)]
+    if path == STDIN or not is_data_set(path):
+        return [Shard(path, {})]
+    return [Shard(file, partition) for file, partition in find_files(path).items()]
 
 
 def refuse_overlap(input: Path, shards: list[Shard], output: Path | None) -> None:
@@ -121,27 +104,5 @@ def refuse_overlap(input: Path, shards: list[Shard], output: Path | None) -> Non
         written = output.stat() if output else os.fstat(sys.stdout.fileno())
         if any(not shard.is_pipe and os.path.samestat(shard.status, written) for shard in shards):
             raise AmxError(f"{name} is the input: choose another output")
-    if output and (
-        output.resolve().parent == input.resolve()
-        or (_is_pattern(input) and _matches(output.absolute(), input.absolute()))
-    ):
+    if output and would_hold(input, output):
         raise AmxError(f"{name} would be part of the input, {input}: choose another output")
-
-
-def _matches(file: Path, pattern: Path) -> bool:
-    if "**" in pattern.parts:
-        return fnmatch.fnmatchcase(str(file), str(pattern).replace("**/", "*"))
-    return file.match(str(pattern))
-
-
-def _is_pattern(path: Path) -> bool:
-    return bool(re.search(r"[*?[]", str(path))) and not path.exists()
-
-
-def _is_table(file: Path) -> bool:
-    suffix = content_suffix(file)
-    return file.is_file() and (suffix == ".json" or format_of(suffix) is not None)
-
-
-def _natural_order(file: Path) -> tuple[str, Path]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file

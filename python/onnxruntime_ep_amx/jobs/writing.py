@@ -15,12 +15,14 @@ from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.messages import AmxError, RunError, log
 from onnxruntime_ep_amx.stored.folder import read_json
 
-RECORD_VERSION = 2  # Version 1 has no number.
+RECORD_VERSION = 3  # Version 1 has no number.
+# Where results are written again for a version, until a record of that version is saved.
+_MIGRATED = {2: "migrated", 3: "migrated3"}
 
 
 def output_format(path: Path) -> Format:
     if (format := format_of(path.suffix)) is None:
-        raise AmxError(f"The output {path} must end in .csv, .tsv, .jsonl or .parquet")
+        raise AmxError(f"The output {path} must end in .csv, .tsv, .jsonl, .parquet or .xlsx")
     return format
 
 
@@ -54,8 +56,9 @@ class OutputFile:
 
     def __init__(self, path: Path, resume: bool) -> None:
         self._path, self._record = path, _beside(path, "resume")
-        self.growing = _beside(path, "scores") if output_format(path) is Format.PARQUET else path
-        self._migrated = _beside(self.growing, "migrated")
+        self.format = output_format(path)
+        self.growing = path if self.format.is_text else _beside(path, "scores")
+        self._migrated = _beside(self.growing, _MIGRATED[RECORD_VERSION])
         self._job: dict[str, Any] = {}
         self._digest = hashlib.sha256()
         self.rows = self._size = 0
@@ -66,6 +69,14 @@ class OutputFile:
             self._check_resumable(resume)
         elif resume:
             log.warning(f"{path} has no unfinished job: starting from the first row")
+
+    @property
+    def is_from_earlier_release(self) -> bool:
+        return bool(self.version != RECORD_VERSION)
+
+    @property
+    def stopped_at(self) -> int:
+        return self._record.stat().st_mtime_ns
 
     def begin(self, job: dict[str, Any], header: bytes, rows: Iterator[Row]) -> None:
         """Writes the header, or else takes from `rows` those that are finished."""
@@ -128,13 +139,13 @@ class OutputFile:
             raise AmxError(
                 f"{self._path} is unfinished: add --resume, or delete {self._record} to start again"
             )
-        if self.version not in (1, RECORD_VERSION):
+        if self.version not in range(1, RECORD_VERSION + 1):
             raise self._refusal(f"{self._path} was begun by a later release of onnxruntime-ep-amx")
         if not all(isinstance(self.unfinished.get(key), int) for key in ("rows", "bytes")):
             raise self._refusal(f"{self._record} is damaged")
-        if self.version == RECORD_VERSION:
+        if self.version in _MIGRATED:
             with suppress(FileNotFoundError):  # A migration stopped before its last step.
-                self._migrated.replace(self.growing)
+                _beside(self.growing, _MIGRATED[self.version]).replace(self.growing)
         if self.unfinished["bytes"] > (self.growing.stat().st_size if self.growing.exists() else 0):
             raise self._refusal(f"{self.growing} has lost finished rows")
 
@@ -143,8 +154,7 @@ class OutputFile:
 
     def _count(self, rows: Sequence[Row]) -> None:
         self.rows += len(rows)
-        spelled = "".join(row.json or ascii(row.cells) for row in rows)
-        self._digest.update(spelled.encode(errors="backslashreplace"))
+        add_to_digest(self._digest, rows)
 
     def _save_record(self) -> None:
         progress = {"input": self._digest.hexdigest(), "rows": self.rows, "bytes": self._size}
@@ -153,6 +163,11 @@ class OutputFile:
             file.write(json.dumps({"version": RECORD_VERSION, **self._job, **progress}).encode())
             _sync(file)
         staged.replace(self._record)
+
+
+def add_to_digest(digest: "hashlib._Hash", rows: Iterable[Row]) -> None:
+    for row in rows:
+        digest.update((row.json or ascii(row.cells)).encode(errors="backslashreplace"))
 
 
 def _sync(file: IO[bytes]) -> None:

@@ -1,11 +1,13 @@
-"""Parquet's types for JSON values. A string stays a string, whatever it spells."""
+"""Parquet's types for the cells of JSON and of a sheet. A string always stays a string."""
 
 from collections.abc import Mapping
+from datetime import datetime, time
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
-from onnxruntime_ep_amx.jobs.rows import as_json
+from onnxruntime_ep_amx.jobs.cells import as_json, as_text, whole
 
 # A shape is None for no value yet, a name in _TYPES, [the items' shape] or {key: shape}.
 Shape = Any
@@ -17,9 +19,15 @@ _TYPES = {
     "unsigned": pa.uint64(),
     "float": pa.float64(),
     "str": pa.string(),
+    "date": pa.date32(),
+    "datetime": pa.timestamp("us"),
+    "time": pa.time64("us"),
+    "timedelta": pa.duration("us"),
     "json": pa.string(),  # Values with no type in common, each spelled as JSON.
 }
-_WIDER = {frozenset({"int", name}): name for name in ("long", "float")}
+_WIDER = {
+    frozenset(pair): pair[1] for pair in [("int", "long"), ("int", "float"), ("date", "datetime")]
+}
 # An object with more keys is a mapping rather than a record, and a field for each would make the
 # work quadratic.
 _MOST_FIELDS = 256
@@ -65,16 +73,18 @@ def fitted(value: Any, shape: Shape) -> Any:
     if isinstance(shape, Mapping) and shape:
         return {whole(key): fitted(member, shape[key]) for key, member in value.items()}
     if shape == "str":
-        return whole(value)
+        return whole(as_text(value) or "")
+    if shape == "float":
+        return float(value)
+    if shape == "datetime" and not isinstance(value, datetime):
+        return datetime.combine(value, time())
     return whole(as_json(value)) if shape in ("json", {}) else value
-
-
-def whole(text: str) -> str:
-    """Half an emoji has no UTF-8, and is written as JSON spells it."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _name(value: Any) -> str:
     if type(value) is int and abs(value) > 2**53:
         return "long" if -(2**63) <= value < 2**63 else "unsigned" if 0 < value < 2**64 else "json"
-    return type(value).__name__
+    if isinstance(value, Decimal):  # Programs spell a float with its fewest digits, or with 17.
+        spellings = repr(float(value)), f"{float(value):.17g}"
+        return "float" if value in map(Decimal, spellings) else "json"
+    return "str" if isinstance(value, str) else type(value).__name__

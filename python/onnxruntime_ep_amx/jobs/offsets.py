@@ -1,0 +1,36 @@
+"""Offsets that count in a text as an output spells it, which is not always as it was scored."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+from onnxruntime_ep_amx.jobs.cells import HALF_CHARACTER, as_text, whole
+from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored
+
+_LONGER_BY = len(whole("\ud800")) - 1
+
+
+def with_written_offsets(
+    scored: Scored, columns: Sequence[Column], key: str, prefix: Callable[[str], str] = lambda _: ""
+) -> Scored:
+    """For an output that has `prefix` before the cell under `key`, and escapes half characters."""
+    values = list(scored.values)
+    for index, column in enumerate(columns):
+        if fields := [name for name, kind in column.fields if kind is Kind.OFFSET]:
+            rows = compress(scored.rows, scored.has_text)
+            texts = (as_text(row.cells[key]) or "" for row in rows)
+            values[index] = [
+                _moved(records, fields, text, len(prefix(text)))
+                for records, text in zip(values[index], texts, strict=True)
+            ]
+    return scored._replace(values=values)
+
+
+def _moved(records: list[dict[str, Any]], fields: list[str], text: str, shift: int) -> list[Any]:
+    halves = [match.start() for match in HALF_CHARACTER.finditer(text)]
+    return [
+        it
+        | {name: it[name] + shift + _LONGER_BY * bisect_left(halves, it[name]) for name in fields}
+        for it in records
+    ]

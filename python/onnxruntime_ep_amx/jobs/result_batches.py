@@ -1,0 +1,83 @@
+"""Results as Arrow batches, for an output that cannot grow and is joined with them at the end."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored
+from onnxruntime_ep_amx.messages import RunError
+
+_TYPES = {
+    Kind.LABEL: pa.string(),
+    Kind.SCORE: pa.float32(),
+    Kind.FLAG: pa.bool_(),
+    Kind.OFFSET: pa.int64(),
+    Kind.VECTOR: pa.list_(pa.float32()),
+}
+
+
+class Batches:
+    def __init__(self, results: Sequence[Column]) -> None:
+        self._results = results
+        self.schema = pa.schema((column.name, _type(column)) for column in results)
+
+    def header(self) -> bytes:
+        return bytes(self.schema.serialize())
+
+    def render(self, scored: Scored) -> bytes:
+        arrays = [
+            vector_array(values) if column.kind is Kind.VECTOR else pa.array(values, field.type)
+            for column, field, values in zip(self._results, self.schema, scored.values, strict=True)
+        ]
+        batch = pa.record_batch(arrays, self.schema)
+        if not all(scored.has_text):
+            has_text = np.array(scored.has_text)
+            batch = batch.take(pa.array(has_text.cumsum() - 1, mask=~has_text))
+        return bytes(batch.serialize())
+
+
+class StoredResults:
+    """Gives them out as the input's rows come by."""
+
+    def __init__(self, stream: pa.RecordBatchReader) -> None:
+        self._batches, self._held = iter(stream), stream.schema.empty_table()
+
+    def take(self, count: int) -> pa.Table:
+        if not self.has(count):
+            raise RunError("The input grew while it was scored: add --resume")
+        taken, self._held = self._held[:count], self._held[count:]
+        return taken.combine_chunks()
+
+    def has(self, count: int) -> bool:
+        while len(self._held) < count and (batch := next(self._batches, None)) is not None:
+            self._held = pa.concat_tables([self._held, pa.table(batch)])
+        return len(self._held) >= count
+
+
+@contextmanager
+def joining(path: Path) -> Iterator[StoredResults]:
+    """The block must take them all."""
+    with path.open("rb") as file:
+        yield (results := StoredResults(pa.ipc.open_stream(file)))
+        if results.has(1):
+            raise RunError("The input lost rows while it was scored")
+
+
+def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with path.open("rb") as file:
+        yield from pa.ipc.open_stream(file)
+
+
+def vector_array(vectors: Any) -> pa.ListArray:
+    count, width = vectors.shape
+    return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * width, vectors.ravel())
+
+
+def _type(column: Column) -> pa.DataType:
+    if column.kind is Kind.RECORDS:
+        return pa.list_(pa.struct({name: _TYPES[kind] for name, kind in column.fields}))
+    return _TYPES[column.kind]
