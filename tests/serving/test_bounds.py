@@ -10,6 +10,7 @@ import sys
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
+import psutil
 import pytest
 from fastapi import FastAPI, Request
 
@@ -19,6 +20,7 @@ from onnxruntime_ep_amx.serving import limits
 from onnxruntime_ep_amx.serving.events import EventStream
 from onnxruntime_ep_amx.serving.hosts import AllowedHosts
 from tests.serving.servers import PATIENCE, Client, Gate, listening, receive, wait_until
+from tests.support.checkpoints import make_checkpoint
 
 TEXT = {"inputs": "good"}
 
@@ -212,6 +214,15 @@ def test_the_causal_models_share_a_quarter_of_the_memory(folders, monkeypatch):
         return [each.model.cache.capacity for each in app.state.service.models]
 
     assert capacities("ab") == 2 * capacities("a", kv_cache_mb=8)
+
+
+def test_all_the_weights_are_resident_from_the_start(tmp_path):
+    """Else the embeddings come in word by word, and memory grows for hours."""
+    checkpoint = make_checkpoint(tmp_path / "checkpoint", vocab_size=2**16)
+    folder = amx.export_model(checkpoint, tmp_path / "a model")
+    app = amx.create_app(folder, threads=1)
+    (weights,) = (it for it in psutil.Process().memory_maps() if it.path.startswith(str(folder)))
+    assert app.state.service and weights.rss == weights.size > 2**23
 
 
 NEVER_ENDING = """

@@ -32,9 +32,14 @@ def test_a_request_past_a_limit_is_refused_and_one_at_it_is_not(start, folders):
     assert server.metric("amx_queued_tokens") == 0
 
 
-def test_a_query_counts_once_for_each_document(server):
+def test_a_query_in_a_template_counts_once_for_each_document(server):
     reply = server.ask("/rerank", {"query": " " * 20_000, "texts": [""] * 2000})
     assert (reply.status, reply.body["error"][:12]) == (413, "Counted once")
+
+
+def test_a_query_that_is_read_once_counts_once(start, exported):
+    server = start(exported("one_logit").folder, max_body_bytes=2000, max_tokens=16)
+    assert len(server.post("/rerank", query="good " * 200, texts=["bad"] * 100)) == 100
 
 
 def test_a_body_that_never_comes_gives_its_place_up(server, monkeypatch):

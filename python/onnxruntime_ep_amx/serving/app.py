@@ -10,7 +10,8 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.kv_cache import default_mb
 from onnxruntime_ep_amx.serving.limits import Limits
 from onnxruntime_ep_amx.serving.models import ServedModel, locate
-from onnxruntime_ep_amx.stored.folder import StrPath, read_manifest
+from onnxruntime_ep_amx.serving.paging import page_in
+from onnxruntime_ep_amx.stored.folder import WEIGHTS_FILE, StrPath, read_manifest
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -75,6 +76,8 @@ def create_app(
         )
         for each in located
     ]
+    for each in located:
+        page_in(each.folder / WEIGHTS_FILE)
 
     app = FastAPI(title="onnxruntime-ep-amx", openapi_url=None)
     app.state.service = service = Service(served, checked_limits)

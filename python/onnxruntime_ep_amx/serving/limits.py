@@ -13,7 +13,7 @@ CLIENT_SECONDS = 30  # To send a header, to send a body, and to take the next pi
 SHUTDOWN_SECONDS = 25  # Kubernetes kills after 30.
 MAX_STOP_CHARACTERS = 512  # They are searched for at every token.
 MAX_LABEL_BYTES = 8192  # A text and all its labels run at once.
-# A query or an instruction is tokenized again for each text, so a small body could ask for much.
+# An instruction, or a query in a template, is read again for each text, however small the body.
 REPEATED_BODIES = 8
 
 
