@@ -163,13 +163,12 @@ def _open_model(source: Source) -> Checkpoint:
 def _tie(tensors: dict[str, Tensor], architecture: Architecture, config: dict[str, Any]) -> None:
     """safetensors holds a shared tensor once, under any one of its names."""
     names = architecture.names
-    heads = [names.lm_head] if architecture.tied else []
-    if config.get("tie_word_embeddings", True):
-        heads += names.masked_heads
-    shared = [f"{name}.weight" for name in (names.words, *heads)]
-    if table := next((tensors[name] for name in shared if name in tensors), None):
-        for name in shared:
-            tensors.setdefault(name, table)
+    users = [names.words, names.lm_head] if architecture.tied else [names.words]
+    spare = names.masked_heads if config.get("tie_word_embeddings", True) else ()
+    copies = (tensors.get(f"{name}.weight") for name in (*users, *spare))
+    if table := next(filter(None, copies), None):
+        for name in users:
+            tensors.setdefault(f"{name}.weight", table)
 
 
 def _refuse_graph(source: Source) -> None:

@@ -36,5 +36,5 @@ def write_manifest(
     folder: Path, config: Mapping[str, Any], description: Description, **origin: Any
 ) -> None:
     """The last step, as it takes the checksums."""
-    fields = vars(description) | origin | {"checksums": compute_checksums(folder)}
+    fields: dict[str, Any] = vars(description) | origin | {"checksums": compute_checksums(folder)}
     write_config(folder, config, Manifest(**fields))

@@ -19,10 +19,10 @@ STORED = Path(__file__).parents[1] / "models"
 
 @pytest.fixture
 def said(capsys):
-    def on_opening(kind, folder):
+    def on_opening(kind, folder, **options):
         warn_once.cache_clear()
         capsys.readouterr()
-        kind(folder)
+        kind(folder, **options)
         return capsys.readouterr().err
 
     return on_opening
@@ -43,6 +43,7 @@ def test_a_cut_at_512_is_named_unless_the_checkpoint_declares_it(said, edited, n
     folder = edited(STORED / name)
     assert "at 512 tokens, and the checkpoint takes 1,024" in said(amx.Classifier, folder)
     assert amx.Classifier(folder).max_tokens == 512
+    assert not said(amx.Classifier, folder, max_tokens=1024)
     edit_config(folder, "tokenizer_config.json", model_max_length=512)
     assert not said(amx.Classifier, folder)
 
@@ -77,7 +78,9 @@ def test_a_rebuilt_tokenizer_is_named_only_if_its_ids_differ(said, edited, tmp_p
     ],
     ids=range(5),
 )
-def test_qwens_wording_is_named_on_other_models(said, edited, exported, source, prompts, is_borrowed):
+def test_qwens_wording_is_named_on_other_models(
+    said, edited, exported, source, prompts, is_borrowed
+):
     old = {"format_version": 2, "template": QWEN3_EMBEDDING_TEMPLATE}
     folder = edited(exported("embedder").folder, **old, source=source, prompts=prompts)
     assert ("Qwen3-Embedding's wording" in said(amx.Embedder, folder)) == is_borrowed

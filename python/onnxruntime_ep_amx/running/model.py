@@ -66,7 +66,7 @@ class Model:
         """`takes_turns` says that another model may run on the same cores right after this one."""
         self.task = task
         config = read_config(folder)
-        self.manifest = manifest = read_manifest(folder)
+        self.manifest = manifest = stored = read_manifest(folder)
         self.labels = [] if task in ("embed", "generate") else label_names(config)
         if spellings := self._spellings(folder, template, labels):
             self.manifest = manifest = as_classifier(manifest, template, spellings)
@@ -90,7 +90,8 @@ class Model:
         if manifest.task == "rerank" and not (manifest.template or manifest.message_format):
             layout = replace(layout, task="classify")  # As a classifier, it takes one text too.
         self.encoder = Encoder(Path(folder, TOKENIZER_FILE), layout, special_tokens=special_tokens)
-        if warning := outdated_warning(Path(folder), config, manifest, self.encoder.tokenizer):
+        stored = replace(stored, max_tokens=max_tokens)
+        if warning := outdated_warning(Path(folder), config, stored, self.encoder.tokenizer):
             warn_once(warning)
         self._zero_shot = ZeroShot(self.encoder.tokenizer, spellings) if spellings else None
         self.back_end = selected_isa() if manifest.fused else "stock ONNX Runtime"

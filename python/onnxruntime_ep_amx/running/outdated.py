@@ -79,7 +79,8 @@ def _local_tokenizer(name: str, revision: str | None) -> Path | None:
 
 def _length_cut_short(folder: Path, manifest: Manifest) -> int | None:
     """The checkpoint's length, if the export's was less for want of any other choice."""
-    if manifest.task == "tag" or manifest.overrides.get("at_most_tokens") != DEFAULT_MAX_TOKENS:
+    is_default = manifest.max_tokens == manifest.overrides.get("at_most_tokens")
+    if manifest.task == "tag" or not is_default or manifest.max_tokens != DEFAULT_MAX_TOKENS:
         return None
     lengths = [manifest.token_limit]
     with suppress(AmxError):

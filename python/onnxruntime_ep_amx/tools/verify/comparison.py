@@ -16,8 +16,8 @@ from onnxruntime_ep_amx.jobs.source import Source
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.running.resources import default_threads
 from onnxruntime_ep_amx.running.scores import Floats
-from onnxruntime_ep_amx.running.sessions import default_threads
 from onnxruntime_ep_amx.running.tagger import Tagger
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.text.encoding import Encoded
