@@ -138,6 +138,11 @@ def test_the_tokenizer_never_gets_much_at_once(smol, reads):
     assert max(sum(map(len, texts)) for texts in reads) <= 4 * WINDOW
 
 
+def test_a_conversation_of_nothing_but_special_tokens_is_refused(smol):
+    with pytest.raises(ValueError, match="at most 100,000 special tokens"):
+        smol[1].encode([[[{"role": "user", "content": "<|im_end|>" * 50_001}] * 2]])
+
+
 def test_a_query_is_read_once_for_all_its_documents(smol, reads):
     (reference, encoder), query, last = smol, "Why? " * 300, LastQuery()
     pairs = [[query, f"Document {number}"] for number in range(64)] + [["Other", "Document"]]

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, TypeGuard
 
 from onnxruntime_ep_amx.messages import AmxError
@@ -17,6 +18,7 @@ Conversation = Sequence[Message]
 # all digits, which no filter of a template changes.
 _ESCAPE = f"9{secrets.randbelow(10**30):030}"
 _ESCAPED = re.compile(rf"{_ESCAPE}(\d{{7}})")
+_MOST_SPELLINGS = 100_000  # Each takes some 500 bytes while it is hidden.
 
 
 def is_conversation(item: object) -> TypeGuard[Conversation]:
@@ -35,6 +37,9 @@ class Chat:
         """The formatted text. Only the special tokens that the template wrote are marked."""
         for message in messages:
             _check(message)
+        spelled = chain.from_iterable(map(self._tokenizer.spelling.finditer, _strings(messages)))
+        if next(islice(spelled, _MOST_SPELLINGS, None), None):
+            raise AmxError(f"A conversation may spell at most {_MOST_SPELLINGS:,} special tokens")
         render = self._render
         given = [{key: item for key, item in each.items() if item is not None} for each in messages]
         try:
