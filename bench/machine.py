@@ -51,21 +51,21 @@ def pin_to_cores(count: int = THREADS) -> list[int]:
 
 
 def resident_bytes() -> int:
-    return _status_bytes("VmRSS")
+    return status_bytes("VmRSS")
 
 
 def peak_bytes() -> int:
     """The most memory this process has had resident, the pages of mapped files included."""
-    return _status_bytes("VmHWM")
+    return status_bytes("VmHWM")
 
 
 def mapped_bytes() -> int:
     """The resident pages of mapped files, which processes share: weights and libraries."""
-    return _status_bytes("RssFile") + _status_bytes("RssShmem")
+    return status_bytes("RssFile") + status_bytes("RssShmem")
 
 
-def _status_bytes(name: str) -> int:
-    return int(_fields("/proc/self/status")[name].removesuffix("kB")) * 1024
+def status_bytes(name: str, process: int | str = "self") -> int:
+    return int(_fields(f"/proc/{process}/status")[name].removesuffix("kB")) * 1024
 
 
 def _fields(path: str) -> dict[str, str]:

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import aiohttp
@@ -67,15 +68,44 @@ def open_loop(
     async def run() -> Load:
         async with _session(port) as session:
             start, asked = time.perf_counter(), []
-            for index, question in enumerate(questions):
-                await asyncio.sleep(start + index / rate - time.perf_counter())
-                asked.append(asyncio.create_task(_ask(session, question)))
-                if int((index + 1) / rate) > int(index / rate):
-                    each_second()
+            async for index in _ticks(len(questions), rate, each_second):
+                asked.append(asyncio.create_task(_ask(session, questions[index])))
             seconds = time.perf_counter() - start
             return Load(await asyncio.gather(*asked), seconds)
 
     return uvloop.run(run())
+
+
+def flood(
+    port: int,
+    questions: Iterator[str],
+    rate: float,
+    seconds: float,
+    each_second: Callable[[], object],
+) -> Counter[int]:
+    """As `open_loop`, for so long that only the statuses can be kept."""
+    statuses: Counter[int] = Counter()
+
+    async def ask(session: aiohttp.ClientSession) -> None:
+        answer = await _ask(session, next(questions))
+        statuses[answer.status] += 1
+
+    async def run() -> None:
+        async with _session(port) as session, asyncio.TaskGroup() as asked:
+            async for _ in _ticks(int(rate * seconds), rate, each_second):
+                asked.create_task(ask(session))
+
+    uvloop.run(run())
+    return statuses
+
+
+async def _ticks(count: int, rate: float, each_second: Callable[[], object]) -> AsyncIterator[int]:
+    start = time.perf_counter()
+    for index in range(count):
+        await asyncio.sleep(start + index / rate - time.perf_counter())
+        yield index
+        if int((index + 1) / rate) > int(index / rate):
+            each_second()
 
 
 def _session(port: int) -> aiohttp.ClientSession:

@@ -15,7 +15,7 @@ from tempfile import TemporaryFile
 
 import psutil
 
-from bench.machine import THREADS, has_bf16
+from bench.machine import THREADS, has_bf16, status_bytes
 from bench.processes import die_with_parent
 from bench.serve_files import Embedders
 from bench.serve_load import MODEL_NAME
@@ -40,7 +40,11 @@ class Setting:
 
 
 def ours(models: Embedders) -> Setting:
-    program, model = Path(sys.executable).with_name("ort-amx"), models.our_graph().parent
+    return ours_of(models.our_graph().parent)
+
+
+def ours_of(model: Path | str) -> Setting:
+    program = Path(sys.executable).with_name("ort-amx")
     return Setting(OURS, "", [program, "serve", f"{MODEL_NAME}={model}", "--threads", THREADS])
 
 
@@ -110,6 +114,13 @@ class Server:
 
     def resident_bytes(self) -> int:
         return int(self._process.memory_info().rss)
+
+    def status_bytes(self, name: str) -> int:
+        """One of the kernel's figures, such as RssAnon, or VmHWM for the peak."""
+        return status_bytes(name, self._process.pid)
+
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
 
     def close(self) -> None:
         with suppress(psutil.NoSuchProcess):
