@@ -73,12 +73,19 @@ struct AttentionJob {
   const int32_t* parents = nullptr;     // [kv.rows]: what comes before each (kv_pages.h)
   const int32_t* columns = nullptr;     // [kv.rows]: each one's place in its row, from 0
   const int64_t* query_rows = nullptr;  // [q.rows]: rows of kv; all rows if null
+  // So many rows at the end of kv are padding: queries that no token sees. Their parents are as in
+  // TokenPlan. The result of one that sees no key (key_path.h) is not written.
+  size_t padding = 0;
+  bool padding_sees_keys = true;
   Heads heads;
   float scale = 1;
   bool causal = true;  // If not, each row's tokens are consecutive, and none are cached.
   size_t window = 0;   // A key is seen if it is fewer columns away than this; always, if 0.
   RelativePositions relative = {};
   Matrix<float> out;
+
+  size_t token_of(size_t query) const { return query_rows != nullptr ? query_rows[query] : query; }
+  bool is_padding(size_t token) const { return token >= kv.rows - padding; }
 };
 
 // out = down(activation(up(norm(x)))) + residual. If `up` is gated, its first half goes through the

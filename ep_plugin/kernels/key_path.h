@@ -9,7 +9,11 @@
 
 namespace amx {
 
-// Cuts the rows of job.q into runs of at most `most` tokens, each the child of the one before.
+// Only padding can see none: in an empty row, before a causal row's start, or beyond a window.
+bool sees_a_key(const AttentionJob& job, size_t query);
+
+// Cuts the rows of job.q that see a key into runs of at most `most` tokens. Each is the child of
+// the one before or, in a run of padding, lies further along the same gap.
 std::vector<Range> query_runs(const AttentionJob& job, size_t most);
 
 // The tokens of one row of the batch: up to a run's last query or, if attention is bidirectional,
@@ -33,15 +37,15 @@ class KeyPath {
     return index < cached_ ? static_cast<int32_t>(index) : columns_[index - cached_];
   }
 
-  // Where a row of job.q stands on the path.
-  size_t index_of(size_t query) const { return first_index_ + (query - first_query_); }
+  // Where a row of job.q stands on the path. Padding is not on it, and stands with its parent.
+  size_t index_of(size_t query) const { return first_index_ + step_ * (query - first_query_); }
+  int32_t column_of(size_t query) const { return query_columns_[query - first_query_]; }
   Range visible_to(size_t query) const {
-    const size_t own = index_of(query);
-    return window_ > 0 ? window_around(own) : Range{0, causal_ ? own + 1 : size()};
+    return window_ > 0 ? window_around(query) : Range{0, causal_ ? index_of(query) + 1 : size()};
   }
 
  private:
-  Range window_around(size_t own) const;
+  Range window_around(size_t query) const;
 
   // The path's first tokens lie in pages, and the others in job.kv.
   size_t cached_ = 0;
@@ -51,7 +55,9 @@ class KeyPath {
   std::vector<int32_t> columns_;
   size_t head_size_;
   size_t first_query_;
+  const int32_t* query_columns_;
   size_t first_index_;
+  size_t step_;
   bool causal_;
   int64_t window_;
 };

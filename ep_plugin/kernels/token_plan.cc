@@ -105,17 +105,34 @@ size_t pooled_column(const Batch& batch, size_t row, const PlanRules& rules, siz
   return column;
 }
 
+size_t pooled_place(const Batch& batch, size_t row, const PlanRules& rules, size_t length) {
+  size_t column = batch.ids.columns - 1;
+  if (rules.pooled_place == Place::kFirst) return 0;
+  if (rules.pooled_place == Place::kCounted && length > 0) return length - 1;
+  if (rules.pooled_place == Place::kLastNotPad) {
+    while (column > 0 && batch.ids[row][column] == rules.pad_id) --column;
+  }
+  return column;
+}
+
 RowStart find_row_start(const Batch& batch, size_t row, const PlanRules& rules) {
   RowStart start;
   start.length = check_row(batch, row, rules);
-  if (start.length == 0) return start;
   const int64_t* mask = batch.mask[row];
+  const bool pools_a_place = rules.pooled_place != Place::kNone && !rules.skips_padding;
+  if (pools_a_place) start.pooled_column = pooled_place(batch, row, rules, start.length);
+  start.computes_padding =
+      start.length < batch.ids.columns && !rules.skips_padding &&
+      (rules.shows_padding || (pools_a_place && mask[start.pooled_column] == 0));
+  if (start.length == 0) return start;
   const auto first = static_cast<size_t>(std::find(mask, mask + batch.ids.columns, 1) - mask);
   start.first_column = first;
   start.end_column = batch.ids.columns;
+  if (start.computes_padding) return start;
   size_t wanted = first;
   if (picks_one(rules.pooling)) {
-    wanted = start.pooled_column = pooled_column(batch, row, rules, first);
+    if (!pools_a_place) start.pooled_column = pooled_column(batch, row, rules, first);
+    wanted = start.pooled_column;
     if (rules.causal) start.end_column = wanted + 1;
   } else {
     while (wanted < start.end_column && !is_marked(batch, row, wanted)) ++wanted;
@@ -138,6 +155,65 @@ void check_run_size(size_t tokens) {
           " tokens, the limit for one run: split it");
 }
 
+TokenTree::Token token_at(const Batch& batch, size_t row, size_t column, const RowStart& start,
+                          int32_t parent) {
+  return {parent, batch.ids[row][column],
+          position_of(batch, row, column) - position_of(batch, row, start.first_column),
+          static_cast<int32_t>(column) - static_cast<int32_t>(start.first_column)};
+}
+
+// Exporters' graphs take a negative id from the vocabulary's end, and callers give padding a
+// position of -1.
+void check_padding(const Batch& batch, size_t row, size_t column, const PlanRules& rules) {
+  const int64_t id = batch.ids[row][column];
+  require(id >= -rules.vocab_size && id < rules.vocab_size, "input_ids[", row, ", ", column,
+          "] is ", id, ", outside the vocabulary of ", rules.vocab_size);
+  const int64_t position = position_of(batch, row, column);
+  require(position > -kMaxPosition && position < kMaxPosition, "position_ids[", row, ", ", column,
+          "] is ", position, ", further from 0 than ", kMaxPosition);
+}
+
+// Of the places with the pad id, the first is computed and the others repeat it. A pooled place is
+// computed all the same. So is all of an empty row, whose places see only each other.
+void add_padding(const Batch& batch, size_t row, const PlanRules& rules, const RowStart& start,
+                 TokenTree& tree, TokenPlan& plan) {
+  const std::span<const int32_t> attended = plan.tokens_of(row);
+  const size_t first_cell = row * batch.ids.columns;
+  int32_t parent = rules.causal || attended.empty() ? kNoParent : attended.front();
+  auto next = attended.begin();
+  std::optional<int32_t> first_pad;
+  for (size_t column = 0; column < batch.ids.columns; ++column) {
+    const bool is_pad = batch.ids[row][column] == rules.pad_id && !attended.empty();
+    int32_t token = 0;
+    if (batch.mask[row][column] != 0) {
+      token = parent = *next++;
+    } else if (is_pad && first_pad && column != start.pooled_column) {
+      token = *first_pad;
+    } else {
+      check_padding(batch, row, column, rules);
+      check_run_size(plan.ids.size() + 1);
+      token = tree.add(token_at(batch, row, column, start, parent));
+      ++plan.padding;
+      if (!rules.share) plan.cells.push_back(static_cast<int64_t>(first_cell + column));
+      if (is_pad && !first_pad) first_pad = token;
+    }
+    plan.places.push_back(token);
+    if (rules.pooling == Pooling::kNone) {
+      plan.rows[first_cell + column] = token;
+    } else if (column == start.pooled_column) {
+      plan.rows[row] = token;
+    }
+  }
+}
+
+// Padding repeats the attended token before it, or else the first. So a graph that takes a row's
+// first or last place finds an attended token there.
+void repeat_attended(std::span<int64_t> row) {
+  const auto first = std::ranges::find_if(row, [](int64_t token) { return token != kPadding; });
+  int64_t nearest = first != row.end() ? *first : kPadding;
+  for (int64_t& token : row) token = nearest = token != kPadding ? token : nearest;
+}
+
 }  // namespace
 
 std::vector<RowStart> find_row_starts(const Batch& batch, const PlanRules& rules) {
@@ -156,6 +232,7 @@ TokenPlan plan_tokens(const Batch& batch, const PlanRules& rules, std::span<cons
   check_run_size(uncached);
   const bool picks = picks_one(rules.pooling);
   TokenPlan plan;
+  if (picks) plan.rows.resize(starts.size());
   if (rules.pooling == Pooling::kNone)
     plan.rows.assign(starts.size() * batch.ids.columns, kPadding);
 
@@ -170,22 +247,29 @@ TokenPlan plan_tokens(const Batch& batch, const PlanRules& rules, std::span<cons
   for (size_t row = 0; row < starts.size(); ++row) {
     const RowStart& start = starts[row];
     const size_t first_cell = row * batch.ids.columns;
-    if (start.length == 0 && picks) plan.rows.push_back(place({kNoParent, 0, 0, 0}, first_cell));
+    if (start.length == 0 && picks && !start.computes_padding)
+      plan.rows[row] = place({kNoParent, 0, 0, 0}, first_cell);
     int32_t token = start.parent;
     for (size_t column = start.first_column + start.cached; column < start.end_column; ++column) {
       if (batch.mask[row][column] == 0) continue;
-      token = place({token, batch.ids[row][column],
-                     position_of(batch, row, column) - position_of(batch, row, start.first_column),
-                     static_cast<int32_t>(column - start.first_column)},
-                    first_cell + column);
+      token = place(token_at(batch, row, column, start, token), first_cell + column);
       plan.paths.push_back(token);
       if (rules.pooling == Pooling::kNone) {
         plan.rows[first_cell + column] = token;
-      } else if (picks ? column == start.pooled_column : is_marked(batch, row, column)) {
+      } else if (picks && column == start.pooled_column) {
+        plan.rows[row] = token;
+      } else if (is_marked(batch, row, column)) {
         plan.rows.push_back(token);
       }
     }
     plan.path_bounds.push_back(plan.paths.size());
+  }
+  for (size_t row = 0; row < starts.size(); ++row) {
+    if (starts[row].computes_padding) {
+      add_padding(batch, row, rules, starts[row], tree, plan);
+    } else if (rules.pooling == Pooling::kNone && rules.reads_padding()) {
+      repeat_attended(std::span(plan.rows).subspan(row * batch.ids.columns, batch.ids.columns));
+    }
   }
   for (int64_t& id : plan.ids) id = rules.token_of(id);
   return plan;

@@ -1,10 +1,12 @@
 // Turns a padded batch into the tokens that must be computed. They form a tree: a token's parent is
 // the one before it in its row, and under a causal mask it attends to its ancestors. Rows
-// that begin alike can then share a path, and a row's start may come from a cache.
+// that begin alike can then share a path, and a row's start may come from a cache. Padding is
+// computed only where the model's outputs show it, and then as leaves that no other token sees.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,18 +23,26 @@ inline constexpr int64_t kMaxPosition = 1 << 24;
 // cache, only if their ids are equal up to there, scopes and all. No result depends on a scope.
 inline constexpr int kTokenBits = 24;
 
-enum class Pooling : uint8_t { kNone, kFirst, kLast, kLastNotPad, kMarked };
+enum class Pooling : uint8_t { kFirst, kLast, kLastNotPad, kMarked, kNone };
+
+// A place that a graph pools whether or not it is attended.
+enum class Place : uint8_t { kNone, kFirst, kLast, kLastNotPad, kCounted };
 
 struct PlanRules {
   int64_t vocab_size = 0;
   size_t max_length = 0;
   Pooling pooling = Pooling::kNone;
-  int64_t pad_id = -1;
+  Place pooled_place = Place::kNone;
+  bool shows_padding = false;  // The outputs hold a result for every place.
+  bool skips_padding = false;  // The caller reads none of those, and pools among attended tokens.
+  std::optional<int64_t> pad_id = std::nullopt;
   bool causal = true;
   bool share = true;  // Only if causal. Without it, each row's tokens are consecutive.
   bool scoped = false;
 
   int64_t token_of(int64_t id) const { return scoped && id > 0 ? id % (1 << kTokenBits) : id; }
+
+  bool reads_padding() const { return shows_padding || pooled_place != Place::kNone; }
 
   // Whether a token can be left out because an earlier run has kept its keys and values.
   bool can_reuse() const { return share && pooling != Pooling::kNone; }
@@ -50,6 +60,7 @@ struct RowStart {
   size_t end_column = 0;     // Later tokens change no result.
   size_t pooled_column = 0;  // if the pooling picks one
   size_t length = 0;         // attended tokens
+  bool computes_padding = false;
   // The row's first ids, up to a hole in the mask or a jump in the positions. Their keys and values
   // depend on these ids alone, so only they can be cached.
   std::span<const int64_t> ids;
@@ -72,6 +83,10 @@ struct TokenPlan {
   // Each row's tokens after its cached start, one row after the other.
   std::vector<int32_t> paths;
   std::vector<size_t> path_bounds = {0};
+  // So many tokens at the end are padding. The parent of each is the attended token before it; if
+  // there is none and the mask is not causal, it is the row's first.
+  size_t padding = 0;
+  std::vector<int32_t> places;  // The token of each cell, in the rows that compute their padding.
 
   std::span<const int32_t> tokens_of(size_t row) const {
     return {paths.data() + path_bounds[row], paths.data() + path_bounds[row + 1]};

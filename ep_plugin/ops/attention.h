@@ -4,6 +4,7 @@
 
 #include "kernels/kv_cache.h"
 #include "ops/fixed_prefix.h"
+#include "ops/keyless_queries.h"
 #include "ops/operator.h"
 #include "ops/plan_tensor.h"
 
@@ -35,13 +36,18 @@ class Attention {
                                               kKvHeadsAttribute,
                                               kHeadDimAttribute,
                                               {"scale", AttributeType::kFloat},
-                                              {"window", AttributeType::kInt, kOptional}};
+                                              {"window", AttributeType::kInt, kOptional},
+                                              {"padding_sees_keys", AttributeType::kInt, kOptional},
+                                              {"keyless", AttributeType::kString, kOptional}};
 
   explicit Attention(const Attributes& attributes)
       : machine_(attributes.machine()),
         heads_(attributes.heads()),
         scale_(attributes.magnitude("scale")),
         window_(attributes.find<int64_t>("window") ? attributes.count("window") : 0),
+        knows_padding_(attributes.find<int64_t>("padding_sees_keys").has_value()),
+        padding_sees_keys_(attributes.flag("padding_sees_keys", true)),
+        keyless_(attributes.choice<Keyless>("keyless", {"zeros", "mean", "softmax"})),
         cache_(attributes.cache()),
         layer_(cache_ ? cache_->add_layer(
                             heads_, machine_->isa().backend()->encoded_page_bytes(heads_.size))
@@ -53,24 +59,35 @@ class Attention {
     const auto q =
         call.matrix(kQ, call.has(kQueryRows) ? query_rows.size() : kv.rows, heads_.query_width());
     const PlanTensor plan = PlanTensor::read(call.vector<int32_t>(kPlan), kv.rows);
-    machine_->run(AttentionJob{.q = q,
-                               .kv = kv,
-                               .pages = update_pages(plan, kv, SessionExecutor(call.context())),
-                               .starts = plan.starts.data(),
-                               .block_table = plan.block_table.data(),
-                               .parents = plan.parents.data(),
-                               .columns = plan.columns.data(),
-                               .query_rows = query_rows.data(),
-                               .heads = heads_,
-                               .scale = scale_,
-                               .causal = plan.causal,
-                               .window = window_,
-                               .relative = read_relative(call),
-                               .out = call.output_matrix(0, q.rows, q.columns)},
-                  call.context());
+    require(plan.padding == 0 || knows_padding_, kUnknownPadding);
+    const AttentionJob job{.q = q,
+                           .kv = kv,
+                           .pages = update_pages(plan, kv, SessionExecutor(call.context())),
+                           .starts = plan.starts.data(),
+                           .block_table = plan.block_table.data(),
+                           .parents = plan.parents.data(),
+                           .columns = plan.columns.data(),
+                           .query_rows = query_rows.data(),
+                           .padding = plan.padding,
+                           .padding_sees_keys = padding_sees_keys_,
+                           .heads = heads_,
+                           .scale = scale_,
+                           .causal = plan.causal,
+                           .window = window_,
+                           .relative = read_relative(call),
+                           .out = call.output_matrix(0, q.rows, q.columns)};
+    machine_->run(job, call.context());
+    if (const KeylessQueries queries(job, plan); !queries.empty()) {
+      if (!keyless_) throw std::invalid_argument(kUnknownPadding);
+      queries.answer(*keyless_, *machine_, call.context());
+    }
   }
 
  private:
+  static constexpr const char* kUnknownPadding =
+      "the model pools a place that is not attended, and what its mask does there is not known: "
+      "pad on the other side";
+
   // Keeps what the plan says, and returns the pages that its block table refers to.
   KvPages update_pages(const PlanTensor& plan, Matrix<const float> kv,
                        const Executor& executor) const {
@@ -111,6 +128,9 @@ class Attention {
   Heads heads_;
   float scale_;
   size_t window_;
+  bool knows_padding_;
+  bool padding_sees_keys_;
+  std::optional<Keyless> keyless_;
   std::shared_ptr<KvCache> cache_;
   size_t layer_;
   mutable PrefixPages prefix_;

@@ -47,14 +47,19 @@ bool Attributes::flag(const char* name, bool otherwise) const {
   return value == 1;
 }
 
+size_t Attributes::index_among(const char* name, const std::string& given,
+                               std::span<const char* const> names) {
+  const auto found = std::ranges::find(names, given);
+  if (found != names.end()) return found - names.begin();
+  std::string listed = names.front();
+  for (size_t i = 1; i < names.size(); ++i)
+    listed += join(i + 1 < names.size() ? ", " : " or ", names[i]);
+  throw std::invalid_argument(join(name, " must be ", listed, ", not '", given, "'"));
+}
+
 Activation Attributes::activation() const {
-  // In the order of the enumeration.
-  constexpr std::string_view kNames[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh"};
-  const std::string name = find<std::string>("activation").value_or("none");
-  const auto* found = std::ranges::find(kNames, name);
-  require(found != std::end(kNames),
-          "activation must be none, relu, gelu, gelu_tanh, silu or tanh, not '", name, "'");
-  return static_cast<Activation>(found - kNames);
+  return choice<Activation>("activation", {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh"})
+      .value_or(Activation::kNone);
 }
 
 std::optional<float> Attributes::epsilon() const {
@@ -64,6 +69,12 @@ std::optional<float> Attributes::epsilon() const {
 std::shared_ptr<const Machine> Attributes::machine() const { return Machine::of_node(info_); }
 
 std::shared_ptr<KvCache> Attributes::cache() const { return cache_of_node(info_); }
+
+bool Attributes::session_flag(const char* key) const {
+  const Ort::KeyValuePairs config = info_.GetConfigEntries();
+  const char* value = config.GetValue(key);
+  return value != nullptr && std::string_view(value) == "1";
+}
 
 bool Call::has(size_t input) const {
   const bool present = input < context_.GetInputCount() && context_.GetInput(input) != nullptr;

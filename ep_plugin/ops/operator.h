@@ -76,14 +76,25 @@ class Attributes {
   size_t count(const char* name) const;     // at least 1
   float magnitude(const char* name) const;  // finite, and not negative
   bool flag(const char* name, bool otherwise) const;
+  // `names` are in the order of the enumeration.
+  template <class Enum>
+  std::optional<Enum> choice(const char* name, std::initializer_list<const char*> names) const {
+    const std::optional<std::string> given = find<std::string>(name);
+    if (!given) return std::nullopt;
+    return static_cast<Enum>(index_among(name, *given, names));
+  }
   Heads heads() const;
   Activation activation() const;  // none, if absent
   std::optional<float> epsilon() const;
 
   std::shared_ptr<const Machine> machine() const;
   std::shared_ptr<KvCache> cache() const;  // the session's, or null
+  bool session_flag(const char* key) const;
 
  private:
+  static size_t index_among(const char* name, const std::string& given,
+                            std::span<const char* const> names);
+
   Ort::ConstKernelInfo info_;
 };
 

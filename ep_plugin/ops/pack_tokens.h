@@ -25,11 +25,16 @@ class PackTokens {
                                       {"plan", kInt32},
                                       {"rows", kInt64},
                                       {"cells", kInt64, kOptional}};
-  static constexpr Attribute kAttributes[] = {
-      {"vocab_size", AttributeType::kInt},         {"max_length", AttributeType::kInt},
-      {"pooling", AttributeType::kString},         {"pad_id", AttributeType::kInt, kOptional},
-      {"prefix", AttributeType::kInts, kOptional}, {"layers", AttributeType::kInt, kOptional},
-      {"causal", AttributeType::kInt, kOptional},  {"share", AttributeType::kInt, kOptional}};
+  static constexpr Attribute kAttributes[] = {{"vocab_size", AttributeType::kInt},
+                                              {"max_length", AttributeType::kInt},
+                                              {"pooling", AttributeType::kString},
+                                              {"pad_id", AttributeType::kInt, kOptional},
+                                              {"prefix", AttributeType::kInts, kOptional},
+                                              {"layers", AttributeType::kInt, kOptional},
+                                              {"causal", AttributeType::kInt, kOptional},
+                                              {"share", AttributeType::kInt, kOptional},
+                                              {"shows_padding", AttributeType::kInt, kOptional},
+                                              {"pooled_place", AttributeType::kString, kOptional}};
 
   explicit PackTokens(const Attributes& attributes)
       : rules_(read_rules(attributes)),
@@ -52,7 +57,9 @@ class PackTokens {
     TokenPlan plan;
     int32_t prefix_id = 0;
     std::span<const int64_t> to_cache;
-    if (KvCache::Run* run = cached_run()) {
+    if (std::ranges::any_of(starts, &RowStart::computes_padding)) {
+      plan = plan_tokens(batch, rules_, starts);  // Padding may need every place of its row.
+    } else if (KvCache::Run* run = cached_run()) {
       run->read(starts, pages);
       plan = plan_tokens(batch, rules_, starts);
       run->write(starts, plan, prefix_.ids(), pages);
@@ -67,11 +74,18 @@ class PackTokens {
       }
       plan = plan_tokens(batch, rules_, starts, to_cache);
     }
-    const PlanTensor tensor{prefix_id,         static_cast<int32_t>(to_cache.size()),
-                            rules_.causal,     pages.starts,
-                            pages.block_table, pages.stores,
-                            pages.copies,      plan.parents,
-                            plan.columns};
+    const PlanTensor tensor{
+        prefix_id,
+        static_cast<int32_t>(to_cache.size()),
+        rules_.causal,
+        pages.starts,
+        pages.block_table,
+        pages.stores,
+        pages.copies,
+        plan.parents,
+        plan.columns,
+        plan.padding,
+        {plan.places.data(), plan.places.size() / batch.ids.columns, batch.ids.columns}};
 
     std::ranges::copy(plan.ids, call.output<int64_t>(kTokens, {plan.ids.size()}));
     std::ranges::copy(plan.positions, call.output<int64_t>(kPositions, {plan.ids.size()}));
@@ -87,26 +101,30 @@ class PackTokens {
   }
 
  private:
-  static Pooling parse_pooling(const std::string& name) {
-    if (name == "first") return Pooling::kFirst;
-    if (name == "last") return Pooling::kLast;
-    if (name == "last_not_pad") return Pooling::kLastNotPad;
-    if (name == "marked") return Pooling::kMarked;
-    require(name == "none", "pooling must be first, last, last_not_pad, marked or none, not '",
-            name, "'");
-    return Pooling::kNone;
-  }
-
   static PlanRules read_rules(const Attributes& attributes) {
+    const auto pooling =
+        attributes.choice<Pooling>("pooling", {"first", "last", "last_not_pad", "marked", "none"});
+    if (!pooling) throw std::invalid_argument("attribute pooling is missing, or of another type");
+    const auto place = attributes.choice<Place>(
+        "pooled_place", {"none", "first", "last", "last_not_pad", "counted"});
     PlanRules rules{.vocab_size = static_cast<int64_t>(attributes.count("vocab_size")),
                     .max_length = attributes.count("max_length"),
-                    .pooling = parse_pooling(attributes.get<std::string>("pooling")),
+                    .pooling = *pooling,
+                    .pooled_place = place.value_or(Place::kNone),
+                    .shows_padding = attributes.flag("shows_padding", false),
+                    .skips_padding = attributes.session_flag("ep.amx.skip_padding"),
+                    .pad_id = attributes.find<int64_t>("pad_id"),
                     .causal = attributes.flag("causal", true)};
     rules.share = attributes.flag("share", rules.causal);
     require(rules.causal || !rules.share, "rows can share tokens only under a causal mask");
     // In any other session, a large id is the caller's mistake.
     rules.scoped = attributes.cache() != nullptr && rules.vocab_size <= 1 << kTokenBits;
-    if (rules.pooling == Pooling::kLastNotPad) rules.pad_id = attributes.get<int64_t>("pad_id");
+    if (rules.pooling == Pooling::kLastNotPad || rules.pooled_place == Place::kLastNotPad)
+      rules.pad_id = attributes.get<int64_t>("pad_id");
+    require(!rules.shows_padding || rules.pooling == Pooling::kNone,
+            "shows_padding needs the pooling 'none'");
+    require(rules.pooled_place == Place::kNone || rules.pooling != Pooling::kMarked,
+            "the pooling 'marked' takes no pooled_place");
     return rules;
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kernels/error.h"
 #include "kernels/token_plan.h"
@@ -10,6 +11,7 @@ namespace amx {
 namespace {
 
 constexpr size_t kHeaderSize = 7;
+constexpr size_t kPaddingHeaderSize = 2;  // its tokens, and the width of `places`
 constexpr const char* kDamaged = "the plan is damaged";
 
 template <class T>
@@ -17,9 +19,13 @@ std::span<const int32_t> as_integers(std::span<const T> list) {
   return {reinterpret_cast<const int32_t*>(list.data()), list.size_bytes() / sizeof(int32_t)};
 }
 
-auto lists_of(const PlanTensor& plan) {
+std::span<const int32_t> flat(Matrix<const int32_t> places) {
+  return {places.data, places.rows * places.columns};
+}
+
+auto page_lists_of(const PlanTensor& plan) {
   return std::array{as_integers(plan.starts), plan.block_table, as_integers(plan.stores),
-                    as_integers(plan.copies), plan.parents,     plan.columns};
+                    as_integers(plan.copies)};
 }
 
 // Cuts a list off the front of `rest`.
@@ -35,6 +41,11 @@ bool is_below(int32_t index, size_t end) { return index >= 0 && static_cast<size
 
 bool follows_its_parent(const PlanTensor& plan, size_t token) {
   const int32_t parent = plan.parents[token];
+  const size_t attended = plan.parents.size() - plan.padding;
+  if (token >= attended) {
+    return (parent == kNoParent || is_below(parent, attended)) &&
+           plan.columns[token] > -kMaxPosition && plan.columns[token] < kMaxPosition;
+  }
   int32_t parent_column = -1;
   if (parent >= 0) {
     if (plan.causal ? !is_below(parent, token) : parent + size_t{1} != token) return false;
@@ -49,16 +60,20 @@ bool follows_its_parent(const PlanTensor& plan, size_t token) {
 }  // namespace
 
 size_t PlanTensor::size() const {
-  size_t size = kHeaderSize;
-  for (const auto list : lists_of(*this)) size += list.size();
-  return size;
+  size_t size = kHeaderSize + parents.size() + columns.size();
+  for (const auto list : page_lists_of(*this)) size += list.size();
+  return padding > 0 ? size + kPaddingHeaderSize + flat(places).size() : size;
 }
 
 void PlanTensor::write(int32_t* out) const {
   for (const int32_t value : {prefix_id, to_cache, int32_t{causal}}) *out++ = value;
   for (const size_t count : {starts.size(), block_table.size(), stores.size(), copies.size()})
     *out++ = static_cast<int32_t>(count);
-  for (const auto list : lists_of(*this)) out = std::ranges::copy(list, out).out;
+  for (const auto list : page_lists_of(*this)) out = std::ranges::copy(list, out).out;
+  if (padding > 0) {
+    for (const size_t count : {padding, places.columns}) *out++ = static_cast<int32_t>(count);
+  }
+  for (const auto list : {flat(places), parents, columns}) out = std::ranges::copy(list, out).out;
 }
 
 PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
@@ -73,7 +88,15 @@ PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
                   .copies = take<PageCopy>(rest, tensor[6]),
                   .parents = {},
                   .columns = {}};
-  require(rest.size() == 2 * tokens, "the plan is not one for ", tokens, " tokens");
+  if (rest.size() > 2 * tokens + kPaddingHeaderSize && rest[0] > 0 && rest[1] > 0) {
+    const auto width = static_cast<size_t>(rest[1]);
+    plan.padding = rest[0];
+    rest = rest.subspan(kPaddingHeaderSize);
+    plan.places = {rest.data(), (rest.size() - 2 * tokens) / width, width};
+    rest = rest.subspan(flat(plan.places).size());
+  }
+  require(rest.size() == 2 * tokens && plan.padding <= tokens, "the plan is not one for ", tokens,
+          " tokens");
   plan.parents = rest.first(tokens);
   plan.columns = rest.last(tokens);
 
@@ -86,6 +109,18 @@ PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
   for (size_t token = 0; token < tokens; ++token)
     require(follows_its_parent(plan, token), kDamaged);
   return plan;
+}
+
+std::vector<size_t> PlanTensor::places_of_padding() const {
+  const std::span<const int32_t> tokens = flat(places);
+  const size_t attended = parents.size() - padding;
+  std::vector<size_t> found;
+  for (size_t place = 0; place < tokens.size(); ++place) {
+    require(is_below(tokens[place], parents.size()), kDamaged);
+    if (std::cmp_equal(tokens[place], attended + found.size())) found.push_back(place);
+  }
+  require(found.size() == padding, kDamaged);
+  return found;
 }
 
 void PlanTensor::check_pages(size_t count) const {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cache_check.h"
+#include "kernels/key_path.h"
 #include "reference.h"
 #include "trial.h"
 
@@ -195,8 +196,16 @@ void check_attention(Trial& trial) {
                                 {static_cast<int32_t>(trial.size(150)), kPages}};
   // A forest whose trees branch about three times in all, or else about three rows.
   size_t token = 0;
+  const size_t padding = trial.toss() ? trial.between(0, tokens / 2) : 0;
+  const size_t attended = tokens - padding;
+  int32_t gap = kNoParent;
   const Guarded<int32_t> parents(tokens, 1, [&, tokens = tokens] {
     const size_t before = token++;
+    if (before >= attended) {  // Padding, in about three gaps.
+      if (before == attended || trial.between(0, padding) < 2)
+        gap = static_cast<int32_t>(trial.between(0, attended)) - 1;
+      return gap;
+    }
     if (before > 0 && trial.between(0, tokens) >= 3) return static_cast<int32_t>(before) - 1;
     if (!causal) return kNoParent;
     return trial.toss() ? parent_for_start(trial.between(0, 1))
@@ -209,6 +218,11 @@ void check_attention(Trial& trial) {
     columns.data[i] = static_cast<int32_t>(hole);
     if (parent >= 0) columns.data[i] += columns.data[parent] + 1;
     if (parent < kNoParent) columns.data[i] += starts[start_of_parent(parent)].tokens;
+    if (i > attended && parent == parents.data[i - 1]) {
+      columns.data[i] = columns.data[i - 1] + 1 + static_cast<int32_t>(hole);
+    } else if (i >= attended && !causal && parent >= 0 && parents.data[parent] == kNoParent) {
+      columns.data[i] -= static_cast<int32_t>(trial.between(0, 60));  // before the row's start
+    }
   }
   const Guarded<int64_t> buckets(2 * trial.between(0, 90) + 1, 1, [&] {
     return static_cast<int64_t>(trial.between(0, kBuckets - 1));
@@ -224,6 +238,8 @@ void check_attention(Trial& trial) {
                          .parents = parents.data,
                          .columns = columns.data,
                          .query_rows = picked.rows > 0 ? picked.data : nullptr,
+                         .padding = padding,
+                         .padding_sees_keys = trial.between(0, 5) > 0,
                          .heads = heads,
                          .scale = static_cast<float>(2 / std::sqrt(heads.size)),
                          .causal = causal,
@@ -231,8 +247,16 @@ void check_attention(Trial& trial) {
                          .relative = draw_relative(trial, heads, buckets),
                          .out = trial.blank(queries, heads.query_width())};
   trial.run(job, {job.out});
-  Trial::expect(job.out, 2 * attention_noise(trial),
-                [&](size_t row) { return reference::attention(job, row); });
+  Trial::expect(job.out, 2 * attention_noise(trial), [&](size_t row) {
+    reference::Row expected = reference::attention(job, row);
+    const bool is_keyless = std::isnan(expected[0]);
+    require(sees_a_key(job, row) != is_keyless, "sees_a_key is wrong about query ", row);
+    if (is_keyless) {  // Its result is left to the caller.
+      std::ranges::fill(expected, 0);
+      std::fill_n(job.out[row], job.out.columns, 0.0F);
+    }
+    return expected;
+  });
 }
 
 // Pages that hold `kv`, and until then held another row, with its encoded forms.

@@ -121,8 +121,9 @@ inline double score(const AttentionJob& job, size_t head, const float* q, const 
 // head(index) gives one of the token's key heads or value heads.
 void for_each_key(const AttentionJob& job, int64_t row, const auto& visit) {
   const size_t size = job.heads.size;
-  while (!job.causal && row + 1 < static_cast<int64_t>(job.kv.rows) && job.parents[row + 1] >= 0)
-    ++row;
+  const auto attended = static_cast<int64_t>(job.kv.rows - job.padding);
+  if (row >= attended) row = job.padding_sees_keys ? job.parents[row] : -1;
+  while (!job.causal && row >= 0 && row + 1 < attended && job.parents[row + 1] >= 0) ++row;
   for (; row >= 0; row = job.parents[row])
     visit(job.columns[row], [&](size_t head) -> const float* { return job.kv[row] + head * size; });
   if (row == -1) return;
@@ -135,6 +136,7 @@ void for_each_key(const AttentionJob& job, int64_t row, const auto& visit) {
   }
 }
 
+// NaN for a query that sees no key.
 inline Row attention(const AttentionJob& job, size_t row) {
   const size_t size = job.heads.size;
   const int64_t own = job.query_rows != nullptr ? job.query_rows[row] : static_cast<int64_t>(row);

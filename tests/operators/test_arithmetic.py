@@ -256,6 +256,22 @@ def test_attention_by_distance(isa, rng, length, layout, causal, window, relativ
     assert_close(y, expected.reshape(len(q), -1), 2 * NOISE[_native.isa_types(isa)["attention"]])
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(
+    ("part", "tokens", "factor"),
+    [(0, slice(-1), 1e-25), (0, -1, 1e25), (1, slice(None), 1e30), (1, slice(None), 0)],
+    ids=["tiny keys", "a huge key", "huge values", "no values"],
+)
+def test_attention_is_finite_wherever_fp32_is(isa, causal, part, tokens, factor):
+    rng = np.random.default_rng(0)
+    q, kv = uniform(rng, 100, 16), uniform(rng, 100, 2, 16)
+    kv[tokens, part] *= factor
+    plan = plan_for([range(100)], [[1] * 100], causal=causal)[2]
+    inputs = {"q": q, "kv": kv.reshape(100, -1), "plan": plan}
+    y = run_node("Attention", inputs, scale=0.25, heads=1, kv_heads=1, head_dim=16)
+    assert np.isfinite(y).all()
+
+
 @seeded(20)
 @given(generators, sizes(70), sizes(300))
 def test_layer_norm(isa, rng, tokens, width):

@@ -191,6 +191,41 @@ def test_any_plan_is_refused_or_followed(data, value):
     assert_array_equal(run(), expected)
 
 
+def attention_with_padding(**attributes):
+    plan = plan_for([range(5)], [[0, 1, 1, 0, 1]], shows_padding=1)[2]
+    inputs, usual = valid("Attention")
+    inputs = inputs | {"q": floats(5, 24), "plan": plan, "query_rows": None}
+    return plan, open_node("Attention", inputs, **usual | attributes)
+
+
+@pytest.mark.parametrize("keyless", ["mean", "softmax"])
+def test_any_plan_with_padding_is_refused_or_followed(keyless):
+    plan, run = attention_with_padding(padding_sees_keys=1, keyless=keyless)
+    assert np.isfinite(run()).all()
+    for index in range(len(plan)):
+        for value in (*range(-2, 8), -(2**31), 2**31 - 1):
+            try:
+                assert np.isfinite(run(plan=with_element(plan, index, value))).all()
+            except REFUSALS as error:
+                assert "the plan" in str(error)
+
+
+@pytest.mark.parametrize("attributes", [{"keyless": "mean"}, {"padding_sees_keys": 1}])
+def test_padding_whose_rule_is_not_known(attributes):
+    with pytest.raises(REFUSALS, match="what its mask does there is not known"):
+        attention_with_padding(**attributes)[1]()
+
+
+def test_padding_that_is_computed_is_checked():
+    with pytest.raises(REFUSALS, match=r"input_ids\[0, 1\] is 1000, outside the vocabulary"):
+        plan_for([[1, 1000]], [[1, 0]], shows_padding=1)
+    ids = np.zeros((1, _native.MAX_RUN_TOKENS + 1))
+    mask = np.eye(*ids.shape)
+    assert len(plan_for(ids, mask, shows_padding=1, pad_id=0)[0]) == 2
+    with pytest.raises(REFUSALS, match="the limit for one run"):
+        plan_for(ids, mask, shows_padding=1)
+
+
 @pytest.mark.parametrize(
     ("op_type", "name"),
     [

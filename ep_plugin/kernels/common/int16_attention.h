@@ -166,11 +166,29 @@ struct AttentionInInt16 {
     } else {
       AttentionTask<Prefill>(job, path, kv_head, lanes, balance, declined).run();
     }
+    decline_overflows(job, lanes, declined);
     if (!declined.empty()) AttentionIn<Fp32Attention>::run(job, path, kv_head, declined);
   }
 
  private:
   static constexpr size_t kFewKeys = 64;  // These do not repay their rounding.
+
+  // The scales overflow sooner than fp32 does: on a key far larger than the sample, or a huge
+  // value. `declined` holds some of `lanes`, in their order, and stays so.
+  static void decline_overflows(const AttentionJob& job, std::span<const Lane> lanes,
+                                std::vector<Lane>& declined) {
+    auto next = declined.begin();
+    for (const Lane lane : lanes) {
+      if (next != declined.end() && next->query == lane.query && next->head == lane.head) {
+        ++next;
+        continue;
+      }
+      const float* out = job.out.data + lane.offset(job);
+      Floats zeros = splat(0);
+      for_each_slot(job.heads.size, [&](auto at) { zeros += at.load(out) * splat(0); });
+      if (!hn::AllTrue(kF32, zeros == splat(0))) next = declined.insert(next, lane) + 1;
+    }
+  }
 };
 
 }  // namespace amx::AMX_BACKEND

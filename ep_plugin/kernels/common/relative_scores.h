@@ -23,7 +23,7 @@ class RelativeScores {
     const RelativePositions& relative = job.relative;
     const auto reach = static_cast<int32_t>(relative.buckets.size() / 2);
     const auto offset = [&](size_t query, size_t key) {
-      return std::clamp(path.column(path.index_of(query)) - path.column(key), -reach, reach);
+      return std::clamp(path.column_of(query) - path.column(key), -reach, reach);
     };
     // A vector to spare at each end, so that clamping a load's start clamps all its lanes.
     least_ = offset(queries.begin, path.size() - 1) - kSpare;
@@ -53,7 +53,7 @@ class RelativeScores {
                       size_t stride) const {
     int32_t columns[kLanes];
     for (size_t i = 0; i < kLanes; ++i) {
-      columns[i] = path_.column(path_.index_of(lanes[std::min(i, lanes.size() - 1)].query));
+      columns[i] = path_.column_of(lanes[std::min(i, lanes.size() - 1)].query);
     }
     const bool has_hole = static_cast<size_t>(columns[kLanes - 1] - columns[0]) >= lanes.size();
     for (size_t key = keys.begin; key < std::min(keys.end, path_.size()); ++key, scores += stride) {
