@@ -60,7 +60,7 @@ def compare(questions: list[str], folder: Path, vit: Path | None, rounds: int) -
         ("fastembed", partial(_fastembed, folder), partial(texts, 256), 2.5),
         ("Optimum", partial(_optimum, folder), partial(texts, 256), 2.5),
         ("sentence-transformers", partial(_sentence_transformers, folder), partial(texts, 256), 0),
-        ("Chroma", partial(_chroma, folder), partial(texts, 64), 10),
+        ("Chroma", partial(_chroma, folder), partial(texts, 64), 20),
     ]
     if vit:
         cases.append(("ViT-base, one image", partial(_vit, vit), image, 1.5))

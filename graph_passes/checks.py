@@ -9,7 +9,7 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.onnx_files import INLINE_BELOW_BYTES
 
 from .constants import Array, reader, stored
-from .inputs import Inputs, Text, find_inputs
+from .inputs import ATTENDED, Inputs, Text, find_inputs
 from .preparation.contrib import CONTRIB, UNOFFICIAL, lower_contrib
 from .preparation.standardize import standardize
 from .probing import compile_part
@@ -18,8 +18,8 @@ from .rewriting import nodes_of
 
 WHOLE_ROWS = ("11", "1" * 13, "1" * 14, "1" * 75)
 # A graph need only make sense of the padding that its kind of model is trained with.
-PADDED_BEFORE_THE_END = ("0000111111111", "1110011111111")
-PADDED_AT_THE_END = ("1111111110000", "1110000000000")
+PADDED_BEFORE_THE_END = ("0000111111111", "111MM11111111")
+PADDED_AT_THE_END = ("1111111110000", "111MMMMMMMMMM")
 
 
 def check_valid(model: ir.Model) -> None:
@@ -61,14 +61,17 @@ def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -
     pairs: dict[str, list[Array]] = {name: [] for name in names}
     # One row at a time: ONNX Runtime cannot run PyTorch's opset 23 graphs on more.
     for row in _rows(inputs, report):
-        feeds = {value.name: array for value, array in inputs.feeds(row).items()}
-        attended = np.array([[kind != "0" for kind in row]])
+        given = inputs.feeds(row)
+        feeds = {value.name: array for value, array in given.items()}
+        computed = attended = np.array([[kind in ATTENDED for kind in row]])
+        if report.shows_padding:  # All but the places that may repeat another.
+            computed = attended | (given[inputs.main] != report.pad_id)
         originals = run_original({value: feeds[value.name] for value in graph.inputs})
         for name, expected, actual in zip(names, originals, fused.run(names, feeds), strict=True):
             if not attended.all() and np.isnan(expected).any():
                 continue  # A graph may let padding, which sees no key, poison its row.
             if not attended.all() and expected.shape[:2] == attended.shape:
-                expected, actual = expected[attended], actual[attended]
+                expected, actual = expected[computed], actual[computed]
             pairs[name].append(np.array([expected.ravel(), actual.ravel()], np.float64))
     return {name: _distance(*np.concatenate(pairs[name], axis=1)) for name in names}
 

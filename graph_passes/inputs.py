@@ -11,6 +11,8 @@ from .rewriting import NotFusable, ancestors, made_by, nodes_of, operand
 
 Feeds = dict[ir.Value, Array]
 
+ATTENDED = ("1", "P")  # In the spelling of `Text.feeds`.
+
 
 @dataclasses.dataclass(frozen=True)
 class Text:
@@ -34,14 +36,15 @@ class Text:
     def feeds(self, *rows: str) -> Feeds:
         """A batch of seeded random ids.
 
-        In a row, 1 is a token, 0 is padding, and P is an attended token that has the pad id.
+        In a row, 1 is a token and 0 is padding. P is an attended token that has the pad id, and M
+        is padding that has another.
         """
         kinds = np.array([list(row) for row in rows])
-        mask = kinds != "0"
+        mask = np.isin(kinds, ATTENDED)
         pad = self.pad_id or 0
         random = np.random.default_rng(list(rows[0].encode()))
         steps = random.integers(1, self.vocab_size, kinds.shape)
-        feeds = {self.ids: np.where(kinds == "1", (pad + steps) % self.vocab_size, pad)}
+        feeds = {self.ids: (pad + steps * np.isin(kinds, ("1", "M"))) % self.vocab_size}
         feeds[self.mask] = mask
         if self.positions:
             # Uneven steps, which a graph that ignored this input could not follow.

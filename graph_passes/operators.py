@@ -38,9 +38,9 @@ SCHEMAS = {
 }
 
 
-def graph_version(pooling: str) -> int:
+def graph_version(pooling: str, computes_padding: bool) -> int:
     """The lowest that will do, so that older libraries go on running what they understand."""
-    return 3 if pooling == "marked" else 2
+    return 4 if computes_padding else 3 if pooling == "marked" else 2
 
 
 def add_operator(

@@ -41,11 +41,15 @@ def fuse(
     prefix: Sequence[int] = (),
     max_length: int = DEFAULT_MAX_LENGTH,
     keep_output_types: bool = False,
+    pad_id: int | None = None,
+    zero_padding: bool = False,
 ) -> Report:
     """Rewrite a standard transformer in place, into the graph of docs/operators.md.
 
     `prefix` holds the ids that most rows will start with, and `max_length` is the longest row that
     the model takes. Outputs of 16-bit floats become float32, unless `keep_output_types` is set.
+    Outputs for each place hold the original's results at padding too, unless `zero_padding` is
+    set. Of a row's places with `pad_id`, only the first is computed.
     On NotFusable, discard the model.
     """
     check_format(weights)
@@ -55,6 +59,7 @@ def fuse(
     output_types = [value.dtype for value in graph.outputs]
     # PackTokens takes no more, so nothing longer needs probing.
     probe = prepare(model, min(max_length, _native.MAX_RUN_TOKENS))
+    probe.computes_padding = shows_padding = probe.computes_padding and not zero_padding
 
     model.opset_imports[PADDED] = OPSET
     recognise_norms(model, probe)
@@ -64,7 +69,7 @@ def fuse(
     restore_head_norms(model, probe)
     recognise_activations(model)
 
-    pooling = remove_padding(model, probe, attention.causal, prefix)
+    pooling = remove_padding(model, probe, attention, prefix, pad_id)
 
     fuse_head(model, probe)
     fuse_mlp(model)
@@ -82,6 +87,7 @@ def fuse(
     _name_nodes(model)
     _infer_shapes(model, probe, input_shapes, any_batch=not left)
 
+    (pack,) = nodes_of(graph, "PackTokens", domain=DOMAIN)
     report = Report(
         nodes_before,
         fused=Counter(node.op_type for node in graph if node.domain == DOMAIN),
@@ -96,6 +102,8 @@ def fuse(
         causal=attention.causal,
         max_length=probe.max_length,
         pooling=pooling,
+        shows_padding=shows_padding,
+        pad_id=pack.attributes.get_int("pad_id"),
         rope_theta=rope_theta(graph),
         pooled_last_layer=has_pooled_last_layer(graph),
     )

@@ -25,6 +25,8 @@ PROBE_ROWS = (
     "1111P1111P111",
     "11111111111PP",
     "1000000000000",
+    "0000000000011",
+    "M11M11111MM0M",
 )
 
 
@@ -80,7 +82,8 @@ class Probe:
 
     A hidden state is computed from the embedded tokens, or from the image. Any other value is a
     side value. `batch` and `length` are those of the sample that `dims` describes. `marks` is
-    the input that says for which tokens a language model is to give logits.
+    the input that says for which tokens a language model is to give logits. `computes_padding`
+    says whether the fused graph may have to give results for places that are not attended.
     """
 
     def __init__(
@@ -94,6 +97,7 @@ class Probe:
     ) -> None:
         self.graph, self.inputs, self.marks = graph, inputs, marks
         self.batch, self.length, self.max_length = batch, length, max_length
+        self.computes_padding = False
         self.constant = functools.cache(self._constant)
 
     def is_hidden_state(self, value: ir.Value) -> bool:
@@ -132,6 +136,10 @@ class Probe:
             attended: Array = feeds[self.inputs.mask] != 0
             return attended
         return np.ones((len(feeds[self.inputs.pixels]), self.length), bool)
+
+    def computed(self, feeds: Feeds) -> Array:
+        """The places at which a side value matters."""
+        return self.attended(feeds) | self.computes_padding
 
     def unscaled(self, value: ir.Value) -> tuple[ir.Value, float]:
         """`value` as another value times a number."""

@@ -1,7 +1,8 @@
 """What each fused operator computes, in standard ONNX. onnxscript runs these on numpy arrays.
 
 They differ from the kernels in two ways: weights are plain [outputs, inputs] matrices, and the
-plan shares no tokens, so that it need only hold each token's row and column, and `causal`.
+plan shares and repeats no tokens, so that it need only hold each token's row and column, whether it
+is attended, and `causal`. Padding lies among the attended tokens, in the order of the cells.
 """
 
 from collections.abc import Callable
@@ -29,36 +30,42 @@ def pack_tokens(
     pooling: str,
     pad_id: int = -1,
     causal: int = 1,
+    shows_padding: int = 0,
+    pooled_place: str | None = None,
     **_: Any,  # The other attributes only refuse inputs, or save work.
 ) -> tuple[Tensor, ...]:
     shape = op.Shape(ids)
     columns = op.Range(0, op.Gather(shape, 1), 1)
     picks_one = pooling not in ("none", "marked")
-    if picks_one:  # A row with no attended token counts as the single token 0.
+    if picks_one and not pooled_place:  # A row with no attended token counts as the single token 0.
         empty = op.Equal(op.ReduceMax(mask, [1]), 0)
         ids = op.Where(empty, 0, ids)
         mask = op.Where(op.And(empty, op.Equal(columns, 0)), 1, mask)
     attended = op.Equal(mask, 1)
     positions = op.Expand(columns if positions is None else positions, shape)
     positions = op.Sub(positions, op.GatherElements(positions, op.ArgMax(mask, axis=1), axis=1))
+    computed = op.Or(attended, bool(shows_padding or pooled_place))
     if picks_one:
         rank = op.Where(op.Equal(ids, pad_id), 0, columns) if pooling == "last_not_pad" else columns
-        pooled = op.ArgMax(mask if pooling == "first" else op.Where(attended, rank, -1), axis=1)
-        if causal:  # Later tokens change nothing.
-            attended = op.And(attended, op.LessOrEqual(columns, pooled))
+        first = op.Cast(computed, to=INT64)
+        pooled = op.ArgMax(first if pooling == "first" else op.Where(computed, rank, -1), axis=1)
+        if pooled_place == "counted":
+            pooled = op.Sub(op.ReduceSum(mask, [1]), 1)
+        if causal and not pooled_place:  # Later tokens change nothing.
+            computed = op.And(computed, op.LessOrEqual(columns, pooled))
 
-    kept = op.Reshape(attended, [-1])
+    kept = op.Reshape(computed, [-1])
     index = op.Reshape(op.CumSum(op.Cast(kept, to=INT64), 0, exclusive=1), shape)
     if pooling == "none":
-        rows = op.Where(attended, index, -1)
+        rows = op.Where(computed, index, -1)
     elif pooling == "marked":
         rows = op.Compress(index, op.Reshape(op.Equal(marks, 1), [-1]))
     else:
         rows = op.GatherND(index, pooled, batch_dims=1)
     cells = op.Compress(op.Range(0, op.Size(ids), 1), kept)
     length = op.Gather(shape, 1)
-    parts = op.Div(cells, length), op.Mod(cells, length), op.Add(op.Mul(cells, 0), causal)
-    plan = op.Cast(op.Concat(*parts, axis=0), to=INT32)
+    parts = op.Div(cells, length), op.Mod(cells, length), op.Compress(mask, kept)
+    plan = op.Cast(op.Concat(*parts, op.Add(op.Mul(cells, 0), causal), axis=0), to=INT32)
     return op.Compress(ids, kept), op.Compress(positions, kept), plan, rows, cells
 
 
@@ -121,15 +128,23 @@ def attention(
     head_dim: int,
     scale: float,
     window: int = 2**31,
+    padding_sees_keys: int = 1,
+    keyless: str = "zeros",
 ) -> Tensor:
-    rows, columns, causal = _split(op.Reshape(op.Cast(plan, to=INT64), [3, -1]), [1] * 3, axis=0)
+    lists = op.Reshape(op.Cast(plan, to=INT64), [4, -1])
+    rows, columns, mask, causal = _split(lists, [1] * 4, axis=0)
 
     def of_queries(x: Tensor) -> Tensor:
         return op.Transpose(x if query_rows is None else op.Gather(x, query_rows, axis=1))
 
     distance = op.Sub(columns, of_queries(columns))
     near = op.And(op.Less(op.Abs(distance), window), op.LessOrEqual(op.Mul(distance, causal), 0))
-    seen = op.And(op.Equal(rows, of_queries(rows)), near)
+    in_row, attended = op.Equal(rows, of_queries(rows)), op.Equal(mask, 1)
+    looks = op.Or(of_queries(attended), bool(padding_sees_keys))
+    seen = op.And(op.And(in_row, near), op.And(attended, looks))
+    sees_a_key = op.ReduceMax(seen, [1])
+    seen = op.Or(seen, op.And(in_row, op.Not(sees_a_key)))
+    has_scores = op.Unsqueeze(op.Or(sees_a_key, keyless == "softmax"), [2])
 
     # In the equations, q and k count queries and keys, h heads and c channels.
     q = op.Reshape(q, [0, heads, head_dim])
@@ -147,7 +162,8 @@ def attention(
     scores = op.Mul(scores, scale)
     if bucket_bias is not None:
         scores = op.Add(scores, op.Gather(bucket_bias, bucket))
-    weights = op.Softmax(op.Where(op.Unsqueeze(seen, [2]), scores, float("-inf")), axis=1)
+    scores = op.Where(op.Unsqueeze(seen, [2]), op.Where(has_scores, scores, 0.0), float("-inf"))
+    weights = op.Where(op.Or(has_scores, keyless == "mean"), op.Softmax(scores, axis=1), 0.0)
     return op.Flatten(op.Einsum(weights, v, equation="qkh,khc->qhc"))
 
 

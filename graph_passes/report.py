@@ -25,6 +25,8 @@ class Report:
     causal: bool
     max_length: int
     pooling: tuple[str, ...]  # Any of first, last, last_not_pad and sum.
+    shows_padding: bool  # Whether its outputs hold results for places that are not attended.
+    pad_id: int | None
     rope_theta: float | None
     pooled_last_layer: bool
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from .. import building
@@ -123,10 +124,12 @@ def _attend(
         while summed := made_by(mask, "ReduceSum") or made_by(mask, "Cast"):
             mask = operand(summed)
         shape = op.Concat([0, 1, -1], op.Shape(mask, start=-1), axis=0)
-        scores = op.Where(op.Reshape(op.Cast(mask, to=ir.DataType.BOOL), shape), scores, hidden)
+        seen = op.Reshape(op.Cast(mask, to=ir.DataType.BOOL), shape)
+        scores = op.Add(scores, op.Where(seen, 0.0, hidden))
     if node.attributes.get_int("unidirectional", 0):
         columns = _columns(op, qkv[0])
-        scores = op.Where(op.LessOrEqual(columns, op.Unsqueeze(columns, [1])), scores, hidden)
+        earlier = op.LessOrEqual(columns, op.Unsqueeze(columns, [1]))
+        scores = op.Where(earlier, scores, np.finfo(np.float32).min)
     heads = op.MatMul(op.Softmax(scores), v)
     return op.Reshape(op.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, -1])
 

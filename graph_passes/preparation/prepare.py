@@ -22,14 +22,16 @@ def prepare(model: ir.Model, max_length: int) -> Probe:
     lower_contrib(model)
     marks = lift_marks(model)
     inputs = find_inputs(graph)
-    conditions = trace_shapes(model, inputs)
+    trace = trace_shapes(model, inputs)
     finish_transposes(graph)
 
     batch, length, *_ = dims(inputs.main)
     length = length if isinstance(inputs, Text) else _patches(graph)
     probe = Probe(graph, inputs, batch, length, max_length, marks)
     probe.max_length = longest_row(probe)
-    for condition in conditions:
+    if isinstance(inputs, Text) and not marks:
+        probe.computes_padding = any(map(probe.is_hidden_state, trace.outputs_by_place))
+    for condition in trace.conditions:
         if probe.constant(condition) is None:
             raise NotFusable("it takes different branches for different inputs", condition)
     remove_idle_nodes(model, probe)

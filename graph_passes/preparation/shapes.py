@@ -1,6 +1,7 @@
 """The type and shape of every value, which exporters record only in part."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -18,7 +19,12 @@ SAMPLE, OTHER_SAMPLE = (3, 11), (2, 7)
 Types = dict[ir.Value, tuple[ir.DataType, tuple[int, ...]]]
 
 
-def trace_shapes(model: ir.Model, inputs: Inputs) -> list[ir.Value]:
+class Trace(NamedTuple):
+    conditions: list[ir.Value]
+    outputs_by_place: list[ir.Value]  # Those that are [batch, length, ...].
+
+
+def trace_shapes(model: ir.Model, inputs: Inputs) -> Trace:
     """Give each value the shape that it has for a sample batch, and read all shapes off the input.
 
     After this, what only borrows a hidden state's shape no longer depends on it. Each If gives way
@@ -27,7 +33,12 @@ def trace_shapes(model: ir.Model, inputs: Inputs) -> list[ir.Value]:
     graph = model.graph
     sizes = [(1 if takes_one_row(inputs) else batch, n) for batch, n in (SAMPLE, OTHER_SAMPLE)]
     count = len(graph.outputs)
-    (sample, known), (_, other) = (_trace(model, inputs, *size) for size in sizes)
+    (sample, known), (other_sample, other) = (_trace(model, inputs, *size) for size in sizes)
+    by_place = [
+        index
+        for index, output in enumerate(graph.outputs[:count])
+        if output in sample and [each[output][1][:2] for each in (sample, other_sample)] == sizes
+    ]
     for value, (dtype, shape) in sample.items():
         value.dtype, value.shape = dtype, ir.Shape(shape)
     _fold_constants(graph, known, other)
@@ -52,7 +63,8 @@ def trace_shapes(model: ir.Model, inputs: Inputs) -> list[ir.Value]:
             op = Before(node)
             replace(result, op.Mul(op.Gather(choices, np.array(kinds, np.int64)), multiples))
     remove_unused(model)
-    return [graph.outputs.pop() for _ in graph.outputs[count:]]
+    conditions = [graph.outputs.pop() for _ in graph.outputs[count:]]
+    return Trace(conditions, [graph.outputs[index] for index in by_place])
 
 
 def _kind(one: int, two: int, factors: list[tuple[int, ...]]) -> int | None:

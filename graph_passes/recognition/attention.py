@@ -26,17 +26,19 @@ from ..rewriting import (
     sole_user,
 )
 from .heads import Heads, merged_heads, trace_heads
-from .mask import Mask, find_mask
+from .mask import Mask, Masking, find_mask
 from .movement import RESHAPES
+from .padding_queries import LOWEST, PaddingQueries, find_padding_queries, what_lowest_gives
 from .relative_positions import Term, bias_term, bucket_tables, find_index, lookup_term
 from .rotary_table import find_frequencies
-from .scores import Grid, Scores
+from .scores import Condition, Grid, Scores
 
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
     causal: bool
     unfused: Counter[str]  # For each reason, the number of layers.
+    padding: dict[ir.Node, PaddingQueries]  # For each Attention.
 
 
 @dataclasses.dataclass
@@ -49,6 +51,7 @@ class Parts:
     scale: float
     scores: Scores
     mask: Mask
+    padding: PaddingQueries
     result: ir.Value
 
 
@@ -63,14 +66,16 @@ def recognise_attention(model: ir.Model, probe: Probe) -> Findings:
             except NotFusable as error:
                 unfused[error.reason] += 1
     remove_unused(model)
-    return Findings(bool(recogniser.causal), unfused)
+    return Findings(bool(recogniser.causal), unfused, recogniser.padding)
 
 
 class _Recogniser:
     def __init__(self, probe: Probe) -> None:
         self.probe, self.graph = probe, probe.graph
         self.causal: bool | None = None
+        self.padding: dict[ir.Node, PaddingQueries] = {}
         # Layers share their masks and tables.
+        self.padding_queries = functools.cache(functools.partial(find_padding_queries, probe))
         self.mask = functools.cache(functools.partial(find_mask, probe))
         self.index = functools.cache(functools.partial(find_index, probe))
         self.frequencies = functools.cache(functools.partial(find_frequencies, probe))
@@ -86,6 +91,8 @@ class _Recogniser:
             raise NotFusable("its values are normalised, rotated or scaled", where)
         if self.causal not in (None, mask.causal):
             raise NotFusable("some of its layers are causal and some are not", where)
+        if self.probe.computes_padding and None in parts.padding:
+            raise NotFusable("its attention mask has a rule of its own for padding", where)
         epsilons = {each.norm.attributes.get_float("epsilon") for each in (q, k) if each.norm}
         if len(epsilons) > 1:
             raise NotFusable("the norms of Q and K differ in epsilon", where)
@@ -126,6 +133,7 @@ class _Recogniser:
             last, "Attention", PADDED, q=queries, kv=kv, scale=scale, window=mask.window, **sizes
         )
         replace(parts.result, attention.outputs[0])
+        self.padding[attention] = parts.padding
 
     def standard(self, node: ir.Node) -> Parts:
         probe, result = self.probe, node.outputs[0]
@@ -137,7 +145,7 @@ class _Recogniser:
         if (mask := (*node.inputs, None)[3]) and mask.dtype != ir.DataType.BOOL:
             scores.add(mask)
         elif mask and not probe.is_hidden_state(mask):
-            scores.conditions.append((True, Grid(mask, flat=False)))
+            scores.conditions.append(Condition(True, Grid(mask, flat=False), float(LOWEST)))
         elif mask:
             raise NotFusable("its attention mask depends on the hidden states", mask)
         if scores.products:
@@ -145,8 +153,10 @@ class _Recogniser:
         q, k, v = (trace_heads(probe, operand(node, index)) for index in range(3))
         scale = node.attributes.get_float("scale", dims(operand(node))[-1] ** -0.5)
         is_causal = bool(node.attributes.get_int("is_causal", 0))
-        found = self.mask(tuple(scores.added), tuple(scores.conditions), is_causal)
-        return Parts(q, k, v, scale, scores, found, merged_heads(probe, _untidied(result)))
+        masking = Masking(tuple(scores.added), tuple(scores.conditions), is_causal)
+        found = self.mask(masking)
+        padding = self.padding_queries(masking, found, what_lowest_gives(node))
+        return Parts(q, k, v, scale, scores, found, padding, merged_heads(probe, _untidied(result)))
 
     def spelled_out(self, softmax: ir.Node) -> Parts:
         probe, weights = self.probe, softmax.outputs[0]
@@ -156,21 +166,26 @@ class _Recogniser:
         if len(scores.products) != 1 or not over_keys or dims(weights)[-1] != probe.length:
             raise NotFusable("its attention scores are not one product of Q and K", weights)
         ((scale, product),) = scores.products
-        mask = self.mask(tuple(scores.added), tuple(scores.conditions), False)
+        masking = Masking(tuple(scores.added), tuple(scores.conditions))
+        mask = self.mask(masking)
+        padding = self.padding_queries(masking, mask)
 
         while user := sole_user(weights := _untidied(weights)):
             reshapes = user.op_type in RESHAPES and dims(user.outputs[0])[-1] == probe.length
-            if not reshapes and not self.zeroes_hidden_keys(user, scores, mask):
+            if not reshapes and not self.zeroes_hidden_keys(user, masking):
                 break
+            padding = padding if reshapes else padding._replace(keyless="zeros")
             weights = user.outputs[0]
         if not user or user.op_type != "MatMul" or operand(user) is not weights:
             raise NotFusable("its attention weights do not go straight to V", weights)
         q = trace_heads(probe, operand(product, 0))
         k = trace_heads(probe, operand(product, 1), transposed=True)
         v = trace_heads(probe, operand(user, 1))
-        return Parts(q, k, v, scale, scores, mask, merged_heads(probe, _untidied(user.outputs[0])))
+        return Parts(
+            q, k, v, scale, scores, mask, padding, merged_heads(probe, _untidied(user.outputs[0]))
+        )
 
-    def zeroes_hidden_keys(self, where: ir.Node, scores: Scores, mask: Mask) -> bool:
+    def zeroes_hidden_keys(self, where: ir.Node, masking: Masking) -> bool:
         """Whether a node after the softmax applies the mask again, as older DeBERTa graphs do."""
         condition = operand(where)
         if where.op_type != "Where" or self.probe.is_hidden_state(condition):
@@ -178,7 +193,8 @@ class _Recogniser:
         if self.probe.constant(operand(where, 1)) != 0:
             return False
         grid = Grid(condition, flat=len(dims(where.outputs[0])) == 3)
-        again = self.mask(tuple(scores.added), (*scores.conditions, (False, grid)), False)
+        mask = self.mask(masking)
+        again = self.mask(Masking(masking.added, (*masking.conditions, Condition(False, grid))))
         return (again.causal, again.window) == (mask.causal, mask.window)
 
     def rotation(self, q: Heads, k: Heads) -> tuple[Array | None, float]:

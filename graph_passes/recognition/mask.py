@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..constants import Array, dims
-from ..inputs import Text
+from ..inputs import Feeds, Text
 from ..probing import Probe, compile_part
 from ..rewriting import NotFusable, ancestors
-from .scores import HIDDEN, Grid
+from .scores import HIDDEN, Condition, Grid
 
 # A mask grows with the square of the length. This is just past the commonest sliding window.
 LONGEST_PROBE = 4100
@@ -18,54 +19,87 @@ LONGEST_PROBE = 4100
 LONGEST_PROBE_BY_HEAD = 1100
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Mask:
     causal: bool
     window: int | None
     bias: Array | None  # [distances, heads or 1], as `by_distance` gives it.
 
+    def near(self, length: int) -> Array:
+        """[queries, keys]: what each token sees in a row without padding."""
+        distances = np.arange(1 - length, length)
+        near = (abs(distances) < (self.window or length)) & ((distances <= 0) | (not self.causal))
+        return as_square(near, length)
 
-def find_mask(
-    probe: Probe,
-    added: Sequence[tuple[float, Grid]],
-    conditions: Sequence[tuple[bool, Grid]],
-    is_causal: bool,
-) -> Mask:
+    def added(self, length: int) -> Array | int:
+        return 0 if self.bias is None else as_square(self.bias, length)
+
+
+class Masking(NamedTuple):
+    """All that an attention does to its scores with side values."""
+
+    added: tuple[tuple[float, Grid], ...]
+    conditions: tuple[Condition, ...]
+    is_causal: bool = False
+
+    @property
+    def grids(self) -> list[Grid]:
+        return [*(grid for _, grid in self.added), *(each.grid for each in self.conditions)]
+
+    def total(self, arrays: Sequence[Array]) -> Array:
+        """What is added to the scores, given the values of `grids`."""
+        total: Array = np.zeros((1, 1, 1, 1), np.float32)
+        with np.errstate(over="ignore"):
+            for (factor, _), array in zip(self.added, arrays, strict=False):
+                total = total + np.float32(factor) * array
+        return total
+
+    def fills(self, arrays: Sequence[Array], length: int) -> Array:
+        """What replaces each score, or zero."""
+        fills: Array = np.zeros((1, 1, 1, 1), np.float32)
+        if self.is_causal:
+            fills = np.where(np.tri(length, dtype=bool), fills, -np.inf)
+        with np.errstate(over="ignore"):
+            for (truth, _, fill), array in zip(
+                self.conditions, arrays[len(self.added) :], strict=True
+            ):
+                fills = np.where((array == truth) | (fills < 0), fills, np.float32(fill))
+        return fills
+
+
+def find_mask(probe: Probe, masking: Masking) -> Mask:
     """Raise unless what a token sees, and with what bias, depends on distance and padding alone."""
-    grids = [grid for _, grid in (*added, *conditions)]
+    grids = masking.grids
     where = grids[0].value if grids else None
     mask = None
     for attended, arrays in evaluate(probe, grids):
         length = attended.shape[1]
-        total: Array = np.zeros((1, 1, 1, 1), np.float32)
-        with np.errstate(over="ignore"):
-            for (factor, _), array in zip(added, arrays, strict=False):
-                total = total + np.float32(factor) * array
-        seen = ~(total <= HIDDEN) & (np.tri(length, dtype=bool) if is_causal else True)
-        for (truth, _), array in zip(conditions, arrays[len(added) :], strict=True):
-            seen = seen & (array == truth)
+        total = masking.total(arrays)
+        seen = ~(total <= HIDDEN) & (masking.fills(arrays, length) == 0)
         seen = np.broadcast_to(seen, (*seen.shape[:2], length, length))
         mask = mask or _read_mask(seen, total)
 
         keys, queries = attended[:, None, None, :], attended[:, None, :, None]
         if (queries & seen & ~keys).any():
             raise NotFusable("its attention sees padding", where)
-        distances = np.arange(1 - length, length)
-        near = (abs(distances) < (mask.window or length)) & ((distances <= 0) | (not mask.causal))
-        if (queries & keys & (seen != as_square(near, length))).any():
+        if (queries & keys & (seen != mask.near(length))).any():
             raise NotFusable("its attention mask is not causal, full or a sliding window", where)
-        bias = 0 if mask.bias is None else as_square(mask.bias, length)
-        if (queries & seen & (total != bias)).any():
+        if (queries & seen & (total != mask.added(length))).any():
             raise NotFusable("its attention adds a bias that is no function of distance", where)
     assert mask is not None
     _check_longer_rows(probe, grids, mask)
     return mask
 
 
-def evaluate(probe: Probe, grids: Sequence[Grid]) -> Iterator[tuple[Array, list[Array]]]:
-    """For each probe, the longest first: its attended tokens, and the grids with four axes."""
+def evaluate(
+    probe: Probe, grids: Sequence[Grid], batches: Sequence[Feeds] = ()
+) -> Iterator[tuple[Array, list[Array]]]:
+    """For each batch, its attended tokens and the grids with four axes.
+
+    The default is the probes, with the longest first.
+    """
     run = compile_part(probe.graph, [grid.value for grid in grids]) if grids else lambda _: []
-    for feeds in reversed(probe.batches(_longest_probe(grids))):
+    for feeds in batches or reversed(probe.batches(_longest_probe(grids))):
         attended = probe.attended(feeds)
         batch, length = attended.shape
         arrays = []

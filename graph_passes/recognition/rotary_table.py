@@ -8,6 +8,8 @@ from ..probing import Probe, compile_part
 from ..rewriting import NotFusable, ancestors, made_by, operand
 from .rotary import Tables
 
+_POSITIONS_AT_ONCE = 4096  # Checking takes several times the memory of the table.
+
 
 def find_frequencies(probe: Probe, given: Tables) -> tuple[Array, float]:
     """The frequencies by which the tables turn a head, and the factor by which they stretch it.
@@ -43,13 +45,14 @@ def find_frequencies(probe: Probe, given: Tables) -> tuple[Array, float]:
     factor = 0.0
     for feeds in probe.batches(probe.max_length):
         real, imaginary, *index = run(feeds)
-        turns = by_token((real + 1j * imaginary)[tuple(index)], feeds[inputs.ids].shape)
-        factor = factor or float(abs(turns.flat[0])) or 1.0
+        shape = feeds[inputs.ids].shape
+        turns = [by_token(table[tuple(index)], shape) for table in (real, imaginary)]
+        factor = factor or float(np.hypot(*(table.flat[0] for table in turns))) or 1.0
         factor = 1.0 if abs(factor - 1) < 1e-6 else factor
-        positions, attended = _positions(inputs, feeds), probe.attended(feeds)
-        if not _turns_by(frequencies, turns / factor, positions, attended):
+        positions, computed = _positions(inputs, feeds), probe.computed(feeds)
+        if not _turns_by(frequencies, turns, factor, positions, computed):
             raise NotFusable(
-                f"on {turns.shape[1]} tokens, its rotary table is not the cosine and sine of "
+                f"on {shape[1]} tokens, its rotary table is not the cosine and sine of "
                 "position x frequency",
                 sin,
             )
@@ -63,13 +66,19 @@ def _positions(inputs: Text, feeds: Feeds) -> Array:
     return np.broadcast_to(np.arange(shape[1]), shape)
 
 
-def _turns_by(frequencies: Array, turns: Array, positions: Array, attended: Array) -> bool:
+def _turns_by(
+    frequencies: Array, turns: list[Array], factor: float, positions: Array, computed: Array
+) -> bool:
     """Attention sees only differences of position, so a row may count from anywhere."""
-    for row_turns, row_positions, mask in zip(turns, positions, attended, strict=True):
-        actual, steps = row_turns[mask], row_positions[mask].astype(np.float32)
-        angles = (steps - steps[0])[:, None, None] * frequencies
-        error = np.abs(actual * actual[0, 0].conj() - (np.cos(angles) + 1j * np.sin(angles)))
-        # A float32 angle is off by up to 2^-24 of itself, in their table and in ours.
-        if not np.all(error <= 1e-5 + 2.0**-22 * np.abs(angles)):
-            return False
+    for real, imaginary, row_positions, mask in zip(*turns, positions, computed, strict=True):
+        columns = np.flatnonzero(mask)
+        for start in range(0, len(columns), _POSITIONS_AT_ONCE):
+            some = np.append(columns[0], columns[start : start + _POSITIONS_AT_ONCE])
+            actual = (real[some] + 1j * imaginary[some]) / factor
+            steps = row_positions[some].astype(np.float32)
+            angles = (steps - steps[0])[:, None, None] * frequencies
+            error = np.abs(actual * actual[0, 0].conj() - (np.cos(angles) + 1j * np.sin(angles)))
+            # A float32 angle is off by up to 2^-24 of itself, in their table and in ours.
+            if not np.all(error <= 1e-5 + 2.0**-22 * np.abs(angles)):
+                return False
     return True

@@ -1,6 +1,7 @@
 """Attention's scores, taken apart into the terms that they are a sum of."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,8 +11,9 @@ from ..probing import Probe
 from ..rewriting import NotFusable, made_by, operand
 from .movement import RESHAPES
 
-# Added to a score, this leaves a key no weight in float32. Exporters use it or something lower.
-HIDDEN = -1e4
+# Added to a score, this leaves a key no weight in float32. Exporters use -10,000 or something
+# lower, and a bias may come on top.
+HIDDEN = -9e3
 
 
 class Grid(NamedTuple):
@@ -20,6 +22,14 @@ class Grid(NamedTuple):
     value: ir.Value
     flat: bool  # Whether batch and heads are one axis.
     transposed: bool = False
+
+
+class Condition(NamedTuple):
+    """A key is seen only where `grid` has this `truth` value. Elsewhere its score is `fill`."""
+
+    truth: bool
+    grid: Grid
+    fill: float = -math.inf
 
 
 class Lookup(NamedTuple):
@@ -39,8 +49,7 @@ class Scores:
     products: list[tuple[float, ir.Node]] = dataclasses.field(default_factory=list)
     lookups: list[Lookup] = dataclasses.field(default_factory=list)
     added: list[tuple[float, Grid]] = dataclasses.field(default_factory=list)
-    # A key is seen only where each of these grids has the given truth value.
-    conditions: list[tuple[bool, Grid]] = dataclasses.field(default_factory=list)
+    conditions: list[Condition] = dataclasses.field(default_factory=list)
 
     def add(self, value: ir.Value, factor: float = 1.0, flat: bool = False) -> None:
         probe = self.probe
@@ -68,8 +77,9 @@ class Scores:
                 return self.add(operand(node, 1), factor, flat)
             if node.op_type == "Where" and len(states) == 1 and not broadcasts:
                 kept = states[0] is operand(node, 1)
-                if factor * (probe.constant(operand(node, 2 if kept else 1)) or 0) <= HIDDEN:
-                    self.conditions.append((kept, Grid(operand(node), flat)))
+                fill = factor * (probe.constant(operand(node, 2 if kept else 1)) or 0)
+                if fill <= HIDDEN:
+                    self.conditions.append(Condition(kept, Grid(operand(node), flat), fill))
                     return self.add(states[0], factor)
         raise NotFusable(f"its attention scores pass through a {node.op_type}", value)
 

@@ -10,6 +10,7 @@ from ..constants import dims, scalar
 from ..inputs import Text
 from ..operators import OPSET, add_operator, graph_version, required, update
 from ..probing import Probe
+from ..recognition.attention import Findings
 from ..rewriting import (
     DOMAIN,
     PADDED,
@@ -27,28 +28,31 @@ from .token_stream import ALONG_AXIS, ALONG_INPUT, find_stream, token_inputs
 
 
 def remove_padding(
-    model: ir.Model, probe: Probe, causal: bool, prefix: Sequence[int]
+    model: ir.Model, probe: Probe, attention: Findings, prefix: Sequence[int], pad_id: int | None
 ) -> tuple[str, ...]:
     """Returns the kinds of pooling that the graph has."""
-    graph, inputs = model.graph, probe.inputs
+    graph, inputs, causal = model.graph, probe.inputs, attention.causal
     stream = find_stream(probe)
     if not any(node.outputs[0] in stream for node in nodes_of(graph, "Linear", domain=PADDED)):
         raise NotFusable("there is nothing to fuse, as it has no GEMM on its tokens")
     poolings = find_poolings(probe, stream)
     kinds = tuple(dict.fromkeys(pooling.kind for pooling in poolings.values()))
+    places = {pooling.place for pooling in poolings.values()}
     parts = find_padded_parts(probe, stream, poolings)
-    # PackTokens names the pooled tokens itself if nothing else leaves the stream.
-    picks = kinds[0] if len(kinds) == 1 and kinds != ("sum",) and not parts else None
-    if not picks:
-        poolings = {value: p for value, p in poolings.items() if p.kind != "last_not_pad"}
-        parts = find_padded_parts(probe, stream, poolings)
     for result, read in parts.items():
         check_ignores_padding(probe, result, read, stream)
+    # PackTokens names the pooled tokens itself if nothing else leaves the stream.
+    is_alone = len(kinds) == len(places) == 1 and not parts
+    picks = kinds[0] if is_alone and kinds != ("sum",) else None
+    if not picks:  # These keep their own nodes.
+        poolings = {v: p for v, p in poolings.items() if p.kind != "last_not_pad" and not p.place}
+        parts = find_padded_parts(probe, stream, poolings)
 
     if probe.marks and (poolings or list(parts) != [*stream.intersection(graph.outputs)]):
         raise NotFusable("it does not treat each of its marked tokens by itself")
 
-    pack = _add_pack_tokens(probe, "marked" if probe.marks else picks or "none")
+    pooling = "marked" if probe.marks else picks or "none"
+    pack = _add_pack_tokens(probe, pooling, {place for place in places if place}, pad_id)
     tokens, positions, plan, rows, cells = pack.outputs
     _pack_stream(probe, stream, Packer(probe, pack))
     if isinstance(inputs, Text):
@@ -56,16 +60,17 @@ def remove_padding(
     for table in nodes_of(graph, "RotaryTable", domain=PADDED):
         update(table, positions=positions)
     attentions = nodes_of(graph, "Attention", domain=PADDED)
-    for attention in attentions:
-        update(attention, plan=plan)
+    for node in attentions:
+        update(node, plan=plan)
+        if probe.computes_padding:
+            update(node, **attention.padding[node]._asdict())
 
     exits = {x for read in parts.values() for x in read & stream}
     for value in [value for node in graph for value in node.outputs if value in exits]:
         _leave_stream(value, rows, stream, marked=bool(probe.marks))
-    for value, pooling in poolings.items():
+    for value, each in poolings.items():
         replace(
-            value,
-            _pooled(value, pooling, rows, None if picks else required(pack, "attention_mask")),
+            value, _pooled(value, each, rows, None if picks else required(pack, "attention_mask"))
         )
     for value in stream:
         value.shape = ir.Shape([probe.batch * probe.length, dims(value)[-1]])
@@ -86,20 +91,28 @@ def remove_padding(
     return kinds
 
 
-def _add_pack_tokens(probe: Probe, pooling: str) -> ir.Node:
+def _add_pack_tokens(probe: Probe, pooling: str, places: set[str], pad_id: int | None) -> ir.Node:
+    """`places` are those that the graph pools even if they are padding."""
     inputs, first = probe.inputs, probe.graph[0]
+    shows_padding = probe.computes_padding
+    if len(places) > 1:  # PackTokens looks after one, so here it is to compute them all.
+        shows_padding, places, pad_id = True, set(), None
+    probe.computes_padding = shows_padding or bool(places)
+    pad_id = pad_id if probe.computes_padding else None
     op = Before(first)
     if isinstance(inputs, Text):
         ids, mask, positions = (
             op.Cast(x, to=ir.DataType.INT64) if x and x.dtype != ir.DataType.INT64 else x
             for x in (inputs.ids, inputs.mask, inputs.positions)
         )
-        vocab_size, pad_id = inputs.vocab_size, inputs.pad_id
+        vocab_size = inputs.vocab_size
+        pad_id = inputs.pad_id if "last_not_pad" in (pooling, *places) else pad_id
     else:
         shape = op.Concat(op.Shape(inputs.pixels, end=1), [probe.length], axis=0)
         ids, mask = (op.ConstantOfShape(shape, value=ir.tensor(np.array([n]))) for n in (0, 1))
-        positions, vocab_size, pad_id = None, 1, None
-    checked = add_operator(first, "CheckVersion", x=ids, version=graph_version(pooling))
+        positions, vocab_size = None, 1
+    version = graph_version(pooling, probe.computes_padding)
+    checked = add_operator(first, "CheckVersion", x=ids, version=version)
     return add_operator(
         first,
         "PackTokens",
@@ -111,7 +124,9 @@ def _add_pack_tokens(probe: Probe, pooling: str) -> ir.Node:
         vocab_size=vocab_size,
         max_length=probe.max_length,
         pooling=pooling,
-        pad_id=pad_id if pooling == "last_not_pad" else None,
+        pooled_place=min(places, default=None),
+        shows_padding=1 if shows_padding else None,
+        pad_id=pad_id,
     )
 
 

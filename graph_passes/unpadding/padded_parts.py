@@ -1,4 +1,4 @@
-"""The standard nodes that need whole rows. They read zeros at padding, so they must ignore it."""
+"""The standard nodes that need whole rows. No attended token's result may depend on padding."""
 
 from collections.abc import Collection
 

@@ -13,12 +13,25 @@ from ..rewriting import either_order, made_by, operand, sole_user
 # A probe's long row holds at most this many numbers.
 PROBE_ELEMENTS = 2**22
 
+# Each way to pick a token, as PackTokens' `pooling` and `pooled_place`. With a place, the graph
+# takes it even if it is not attended, as transformers does.
+PICKS = (
+    ("last_not_pad", None),
+    ("last", None),
+    ("first", None),
+    ("last_not_pad", "last_not_pad"),
+    ("last", "last"),
+    ("last", "counted"),
+    ("first", "first"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pooling:
     kind: str  # One of PackTokens' poolings, or "sum".
     tokens: ir.Value
     weights: ir.Value | None = None  # Of a sum: [batch, length], perhaps with a last axis of one.
+    place: str | None = None
 
 
 def find_poolings(probe: Probe, stream: set[ir.Value]) -> dict[ir.Value, Pooling]:
@@ -75,27 +88,29 @@ def _pick(probe: Probe, tokens: ir.Value, pooled: ir.Value) -> Pooling | None:
     if dims(pooled) != (probe.batch, width) or pooled.dtype != tokens.dtype:
         return None
     has_pad_id = isinstance(probe.inputs, Text) and probe.inputs.pad_id is not None
-    kinds = [*["last_not_pad"] * has_pad_id, "last", "first"]
+    picks = [(kind, place) for kind, place in PICKS if has_pad_id or kind != "last_not_pad"]
     run = compile_part(probe.graph, [pooled], given=[tokens])
     for feeds in probe.batches(PROBE_ELEMENTS // width):
         # Of both signs and many magnitudes, so that any arithmetic or clipping shows.
         shape = *probe.attended(feeds).shape, width
         noise = np.sinh(8 * np.random.default_rng(0).standard_normal(shape, "f").clip(-4, 4))
         (result,) = run(feeds | {tokens: noise})
-        kinds = [kind for kind in kinds if _picks(probe, feeds, kind, noise, result)]
-        if not kinds:
+        rows = np.arange(len(noise))
+        picks = [
+            x for x in picks if np.array_equal(result, noise[rows, _columns(probe, feeds, *x)])
+        ]
+        if not picks:
             return None
-    return Pooling(kinds[0], tokens)
+    kind, place = picks[0]
+    return Pooling(kind, tokens, place=place)
 
 
-def _picks(probe: Probe, feeds: Feeds, kind: str, noise: Array, result: Array) -> bool:
-    attended = eligible = probe.attended(feeds)
+def _columns(probe: Probe, feeds: Feeds, kind: str, place: str | None) -> Array:
+    """The column that this pick takes in each row."""
+    attended = probe.attended(feeds)
+    eligible = attended | bool(place)
     if kind == "last_not_pad" and isinstance(probe.inputs, Text):
-        eligible = attended & (feeds[probe.inputs.ids] != probe.inputs.pad_id)
+        eligible &= feeds[probe.inputs.ids] != probe.inputs.pad_id
     ranks = eligible if kind == "first" else eligible * np.arange(eligible.shape[1])
-    expected = noise[np.arange(len(noise)), ranks.argmax(axis=1)]
-    # transformers takes the first place, or without a pad id the last, even if it is padding.
-    # That result means nothing, so there the mask decides.
-    edge = 0 if kind == "first" else -1
-    meaningless = ~attended[:, edge] & (result == noise[:, edge]).all(axis=-1)
-    return bool((meaningless | (result == expected).all(axis=-1)).all())
+    columns: Array = attended.sum(axis=1) - 1 if place == "counted" else ranks.argmax(axis=1)
+    return columns

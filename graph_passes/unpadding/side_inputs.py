@@ -16,7 +16,7 @@ from .token_stream import is_shared
 
 
 class _Probed(NamedTuple):
-    """A side value at each attended token of the probes, and where that token is."""
+    """A side value at each computed token of the probes, and where that token is."""
 
     values: Array
     columns: Array
@@ -78,9 +78,9 @@ class Packer:
         run = compile_part(probe.graph, [value])
         batches = []
         for feeds in probe.batches(probe.max_length):
-            attended = probe.attended(feeds)
-            rows, columns = attended.nonzero()
-            values = np.broadcast_to(run(feeds)[0], (*attended.shape, *channels))[attended]
+            attended, computed = probe.attended(feeds), probe.computed(feeds)
+            rows, columns = computed.nonzero()
+            values = np.broadcast_to(run(feeds)[0], (*computed.shape, *channels))[computed]
             batches.append((values, columns, columns - attended.argmax(axis=1)[rows]))
         return _Probed(*map(np.concatenate, zip(*batches, strict=True)))
 

@@ -4,6 +4,8 @@ import numpy as np
 import onnxruntime as ort
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx.running.sessions import open_session
+from onnxruntime_ep_amx.stored import cache
 
 # Our kernels round operands to 16 bits, in each of a layer's six GEMMs.
 TOLERANCE = 6**0.5 * 2.0**-8
@@ -33,18 +35,17 @@ def batch(lengths=(19, 2, 7), dtype=np.int32):
 
 
 def is_fused(session):
-    """Only a fused graph gives zeros at padding."""
-    feeds = batch()
-    return not session.run(None, feeds)[0][feeds["attention_mask"] == 0].any()
+    """Whether it gives the very bits of a graph in the cache."""
+    graphs = [entry.folder / "model.onnx" for entry in cache.entries()]
+    fused = (open_session(graph, 1).run(None, batch())[0] for graph in graphs if graph.exists())
+    return any(np.array_equal(session.run(None, batch())[0], result) for result in fused)
 
 
 def assert_agrees(session, reference, feeds=None):
     feeds = feeds or batch()
     for actual, expected in zip(session.run(None, feeds), reference.run(None, feeds), strict=True):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        places = feeds["attention_mask"] == 1 if actual.ndim == 3 else slice(None)
-        error = np.linalg.norm(actual[places] - expected[places])
-        assert error <= TOLERANCE * np.linalg.norm(expected[places])
+        assert np.linalg.norm(actual - expected) <= TOLERANCE * np.linalg.norm(expected)
 
 
 def assert_same(actual, expected):

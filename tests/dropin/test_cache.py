@@ -9,7 +9,7 @@ import time
 import onnx
 import pytest
 
-from onnxruntime_ep_amx.dropin import fusing, source
+from onnxruntime_ep_amx.dropin import fusing
 from onnxruntime_ep_amx.stored import cache
 from tests.dropin.models import assert_agrees, is_fused, ours, stock
 
@@ -52,13 +52,13 @@ def test_one_of_several_processes_fuses_and_the_next_imports_nothing(bert, reque
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_changed_weights_are_never_served_from_the_old_entry(bert, monkeypatch, external):
-    monkeypatch.setattr(source, "_SETTLED_NS", 0)  # So digests are remembered.
+def test_changed_weights_are_never_served_from_the_old_entry(bert, external):
     model, file = onnx.load(bert), bert
     weights = next(x for x in model.graph.initializer if "pooler.dense.weight" in x.name).raw_data
     if external:
         file = bert.with_name("weights")
         onnx.save(model, bert, save_as_external_data=True, location=file.name)
+    time.sleep(0.02)  # So that its digest is noted.
     before = ours(bert)
     time.sleep(0.02)  # A step of the file system's clock.
     overwrite(file, file.read_bytes().index(weights), bytes(len(weights) // 8 * 4))

@@ -47,12 +47,9 @@ def test_it_is_fused_and_looks_like_the_original(bert, form, notices):
 def test_padding_anywhere_and_no_options(bert):
     feeds = batch([9, 9])
     feeds["attention_mask"][0, :3] = feeds["attention_mask"][1, 4:6] = 0
-    attended = feeds["attention_mask"] == 1
-    actual, expected = (
-        session.run(["last_hidden_state"], feeds)[0][attended]
-        for session in (amx.InferenceSession(bert), stock(bert))
-    )
-    assert 0 < np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+    session = amx.InferenceSession(bert)
+    assert is_fused(session)
+    assert_agrees(session, stock(bert), feeds)
 
 
 def test_the_callers_options_hold_and_can_be_used_again(bert, tmp_path):

@@ -213,6 +213,26 @@ def test_attention_with_a_window_and_buckets(case):
     case.check(result, within=2 * PRODUCT["bf16"])
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(("sees_keys", "keyless"), [(1, "zeros"), (0, "mean"), (1, "softmax")])
+def test_attention_of_padding(case, causal, sees_keys, keyless):
+    feeds, sizes = ragged(), HEADS | {"kv_heads": 6}
+    feeds["attention_mask"][1] = 0
+    _, _, plan, rows, cells = case.pack(
+        feeds, 5, pooling="none", causal=causal, share=0, shows_padding=1
+    )
+    buckets = add_constant(case.graph, "buckets", np.arange(15) // 3)
+    tables = case.weights(5, 6), case.weights(5, 120), case.weights(5, 120)
+    cells.dtype = ir.DataType.INT64
+    # The kernel and the reference list the tokens in different orders.
+    q, kv = (case.op("Gather", case.noise(4 * 70, width), cells, domain="") for width in (120, 240))
+    sizes |= {"padding_sees_keys": sees_keys, "keyless": keyless}
+    result = case.op(
+        "Attention", q, kv, plan, None, buckets, *tables, scale=0.2, window=11, **sizes
+    )
+    case.check(case.op("UnpackTokens", result, rows), within=2 * PRODUCT["bf16"])
+
+
 def test_layer_norm(case):
     x, gain, bias = case.noise(TOKENS, 75), case.weights(75), case.weights(75)
     case.check(case.op("LayerNorm", x, gain, bias, epsilon=0.1), within=FP32_TOLERANCE)

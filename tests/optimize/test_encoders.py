@@ -57,12 +57,10 @@ def fused_like(reference, path, tolerance=FP32_TOLERANCE):
     layers = reference.config.num_hidden_layers
     assert report.fused["Attention"] == report.fused["Mlp"] == layers
 
-    attended = feeds["attention_mask"] == 1
     with torch.no_grad():
         outputs = reference(**{name: torch.tensor(array) for name, array in feeds.items()})
     for actual, expected in zip(interpret(model, feeds), outputs.values(), strict=True):
-        places = attended if actual.ndim == 3 else slice(None)
-        assert relative_error(actual[places], expected.numpy()[places]) < tolerance
+        assert relative_error(actual, expected.numpy()) < tolerance
     return report
 
 
@@ -238,14 +236,16 @@ def test_labels_of_one_name_are_kept_apart(tmp_path, capsys):
     assert "several labels are named 'crane'" in capsys.readouterr().err
 
 
-def test_a_pooler_beside_the_hidden_states_reads_the_first_attended_token(tmp_path):
+def test_a_pooler_beside_the_hidden_states_reads_the_first_place(tmp_path):
     model = tiny("mpnet", "none")
     fused = load_model(script_export(model, tmp_path / "model.onnx", example_inputs(), 17))
     fuse(fused)
     session = open_session(save_model(fused, tmp_path))
-    left, right = (session.run(None, padded(ROWS, side, 1)) for side in ("left", "right"))
-    np.testing.assert_array_equal(left[1], right[1])
-    assert not right[0][1, 2:].any()
+    feeds = padded(ROWS, "left", 1)
+    with torch.no_grad():
+        outputs = model(**{name: torch.tensor(array) for name, array in feeds.items()})
+    for actual, expected in zip(session.run(None, feeds), outputs.values(), strict=True):
+        assert relative_error(actual, expected.numpy()) < KERNEL_TOLERANCE
 
 
 def test_float16_outputs_can_keep_their_type(tmp_path):

@@ -37,22 +37,33 @@ def names(path):
     return [value.name for value in (*graph.inputs, *graph.outputs)]
 
 
+def nodes(folder):
+    """But for what they say of padding, which only transformers' graphs may pool."""
+    of_padding = ("version", "pooled_place", "pad_id", "padding_sees_keys", "keyless")
+    return [
+        (op_type, inputs, {name: x for name, x in attributes.items() if name not in of_padding})
+        for op_type, inputs, attributes in outline(load_model(folder / "model.onnx"))
+    ]
+
+
 def assert_like_our_export(checkpoint, graph, folder):
     """The same nodes as our export, the right logits on any padding, and the same labels."""
     ours = export_model(checkpoint, folder / "ours")
     theirs = optimize_model(graph, folder / "theirs")
-    assert outline(load_model(theirs / "model.onnx")) == outline(load_model(ours / "model.onnx"))
+    assert nodes(theirs) == nodes(ours)
     assert names(theirs / "model.onnx") == names(graph)
 
     logits = run(theirs, padded(ROWS, "left"))
-    expected = reference_logits(load_reference(checkpoint), ROWS)
+    reference = load_reference(checkpoint)
+    expected = reference_logits(reference, ROWS)
     assert relative_error(logits, expected) < KERNEL_TOLERANCE
-    np.testing.assert_array_equal(logits, run(theirs, padded(ROWS, "right")))
+    if reference.config.pad_token_id is not None:  # Or else the graph pools its last place.
+        np.testing.assert_array_equal(logits, run(theirs, padded(ROWS, "right")))
     np.testing.assert_array_equal(logits[1:2], run(theirs, padded(ROWS[1:2])))
 
     predictions = zip(*(Classifier(each).predict(TEXTS) for each in (theirs, ours)), strict=True)
-    for prediction, reference in predictions:
-        assert prediction.scores == pytest.approx(reference.scores, abs=KERNEL_TOLERANCE)
+    for prediction, exported in predictions:
+        assert prediction.scores == pytest.approx(exported.scores, abs=KERNEL_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2", "llama"])
@@ -151,9 +162,7 @@ def test_torch_feature_extractor_follows_its_position_ids(tmp_path):
         states = model(**{name: torch.tensor(array) for name, array in feeds.items()})[0].numpy()
 
     actual = run(optimize_model(graph, tmp_path / "out"), feeds)
-    attended = feeds["attention_mask"] == 1
-    assert relative_error(actual[attended], states[attended]) < KERNEL_TOLERANCE
-    assert not actual[~attended].any()
+    assert relative_error(actual, states) < KERNEL_TOLERANCE
 
 
 def test_a_language_model_is_sent_to_export(tmp_path):

@@ -12,7 +12,7 @@ from onnxruntime_ep_amx import Classifier, Embedder
 from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.graph_passes import pipeline
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.stored.folder import read_config, read_manifest
+from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.tools import optimize
 from onnxruntime_ep_amx.tools.optimize import optimize_model
 from tests.support.checkpoints import edit_config, make_checkpoint
@@ -176,7 +176,7 @@ def not_finite(name):
         (not_finite("down_proj"), "finite"),
         (not_finite("embed_tokens"), "finite"),
         (not_finite("layernorm"), "finite"),
-        (shutil.rmtree, "No such file"),
+        (shutil.rmtree, "There is no folder"),
         (lambda source: (source / "model.onnx").unlink(), "holds no .onnx file"),
         (lambda source: (source / "model.onnx").write_text("version 1"), "not an ONNX model"),
         (lambda source: (source / "model.onnx_data").write_bytes(b"0"), "cut short"),
@@ -184,10 +184,19 @@ def not_finite(name):
     ],
 )
 def test_a_bad_source_is_refused_with_its_cause(source, tmp_path, spoil, reason):
+    # Another exporter's graph has no checksums, which would tell first.
+    edit_config(source, **{MANIFEST_KEY: read_config(source)[MANIFEST_KEY] | {"checksums": {}}})
     spoil(source)
     with pytest.raises(AmxError, match=reason):
         optimize_model(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_damaged_weights_get_no_new_checksums(source, tmp_path):
+    with (source / "model.onnx_data").open("r+b") as weights:
+        weights.write(bytes(4096))
+    with pytest.raises(AmxError, match="does not match its checksum"):
+        optimize_model(source, tmp_path / "out")
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import onnxruntime as ort
 
 from onnxruntime_ep_amx.messages import log
+from onnxruntime_ep_amx.running.forking import make_fork_safe
 
 from .options import CPU
 from .source import Source
@@ -22,12 +23,15 @@ class Fallback:
         self._session: ort.InferenceSession | None = None
         self._lock = threading.Lock()
         self._has_warned = False
+        make_fork_safe(self)
 
     def run(self, call: Callable[[ort.InferenceSession], Result], refusal: object) -> Result:
         """If the original refuses the run too, its error is raised, as it would be without us."""
-        with self._lock:
-            if self._session is None:
-                self._session = ort.InferenceSession(self._source.original(), self._options, [CPU])
+        if self._session is None:  # Not under the lock, which a forked child may find held.
+            with self._lock:
+                self._session = self._session or ort.InferenceSession(
+                    self._source.original(), self._options, [CPU]
+                )
         result = call(self._session)
         if not self._has_warned:
             self._has_warned = True

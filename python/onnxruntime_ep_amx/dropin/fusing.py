@@ -20,7 +20,7 @@ class _Refusal(Exception):
     """A fault of the graph, which another try would meet again."""
 
 
-def write_fused(source: Source, folder: Path) -> dict[str, Any]:
+def write_fused(source: Source, folder: Path, pad_id: int | None) -> dict[str, Any]:
     """Write the fused graph and return its `notes`, or write nothing and return the `refusal`."""
     if source.path:
         original = load_model(source.path)
@@ -28,7 +28,7 @@ def write_fused(source: Source, folder: Path) -> dict[str, Any]:
         original = ir.from_proto(onnx.load_model_from_string(source.graph_bytes()))
     try:
         with _as_refusal():
-            model, report = _fuse(original)
+            model, report = _fuse(original, pad_id)
         path = save_model(model, folder)
         with _as_refusal():
             check_against_original(original, path, report)
@@ -50,10 +50,10 @@ def _as_refusal() -> Iterator[None]:
         raise _Refusal(reason) from error
 
 
-def _fuse(original: ir.Model) -> tuple[ir.Model, Report]:
+def _fuse(original: ir.Model, pad_id: int | None) -> tuple[ir.Model, Report]:
     check_valid(original)
     model = original.clone()
-    report = fuse(model, keep_output_types=True)
+    report = fuse(model, keep_output_types=True, pad_id=pad_id)
     graph, declared = model.graph, original.graph
     inputs = [value for value in declared.inputs if not value.is_initializer()]
     if report.takes_text and any(x.dtype and x.dtype.is_floating_point() for x in inputs):

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.running.forking import make_fork_safe
 from onnxruntime_ep_amx.running.provider import PROVIDER, attach
 from onnxruntime_ep_amx.running.runtime import get_library_path
 from onnxruntime_ep_amx.running.sessions import log_notices, warn_once
+from onnxruntime_ep_amx.stored.checksums import check_weights
+from onnxruntime_ep_amx.stored.folder import MODEL_FILE, READOUT_FILE
 
 from .entries import fused_graph
 from .fallback import Fallback, RecordingBinding
@@ -46,11 +50,14 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
+        make_fork_safe(self)
         # Private names are mangled, as `accelerate` mixes this class into other libraries' own.
         self.__given = (path_or_bytes, sess_options, kwargs)
         self.__original: Fallback | None = None
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         name = os.fsdecode(path_or_bytes) if is_path else "A model given as bytes"
+        if is_path and Path(name).name in (MODEL_FILE, READOUT_FILE):
+            check_weights(Path(name).parent)  # Stock ONNX Runtime would run damaged ones.
         reason = None
         try:
             if not other_devices(providers):
@@ -74,6 +81,13 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         log_notices()
         if source.outline.is_fused:
             self.__open_fused(model)
+            if source.outline.lacks_padding:
+                folder = source.path.parent if source.path else "FOLDER"
+                warn_once(
+                    f"{name} is from an earlier `optimize`, and gives zeros where the mask is 0. "
+                    "A caller that reads those places, as ColBERT and question answering do, gets "
+                    f"wrong results. To mend it, run `ort-amx optimize ORIGINAL -o {folder}`."
+                )
             return
         try:
             self.__open_fused(fused_graph(source, name))

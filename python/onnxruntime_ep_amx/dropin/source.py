@@ -4,22 +4,16 @@ Hashing and parsing a model take as long as opening it, so both results are kept
 """
 
 import hashlib
-import json
 import os
-import time
 import weakref
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError, RunError
-from onnxruntime_ep_amx.stored.cache import NOTES, cache_folder
-
-# File systems count time in steps of up to two seconds, and a write within a step leaves no trace.
-_SETTLED_NS = 2 * 10**9
+from onnxruntime_ep_amx.stored.checksums import digest, digest_of_opened, identity
+from onnxruntime_ep_amx.stored.notes import remembered
+from onnxruntime_ep_amx.stored.pad_id import pad_id_files, read_pad_id
 
 
 class Outline(NamedTuple):
@@ -28,6 +22,7 @@ class Outline(NamedTuple):
     is_fused: bool
     has_attention: bool
     has_overridable_weights: bool
+    lacks_padding: bool  # Where an earlier release's `optimize` has left zeros.
 
 
 class Source:
@@ -35,12 +30,21 @@ class Source:
         self._model = given = model if isinstance(model, bytes) else _File(Path(model).absolute())
         self.path = None if isinstance(given, bytes) else given.path
         self._digest = _sha256(given) if isinstance(given, bytes) else given.digest()
-        self.outline = Outline(*_remembered([self._digest, Outline._fields], self._read_outline))
+        self.outline = Outline(*remembered([self._digest, Outline._fields], self._read_outline))
         names = self.outline.external_files
         self._weights = [_File(self.path.parent / name) for name in names] if self.path else []
 
     def digests(self) -> list[str]:
         return [self._digest, *(file.digest() for file in self._weights)]
+
+    def pad_id(self) -> int | None:
+        files = pad_id_files(self.path) if self.path else []
+        try:
+            key = ["pad id", [(file.name, digest(file)) for file in files]]
+        except OSError:
+            return None
+        pad_id: int | None = remembered(key, lambda: [read_pad_id(files)])[0]
+        return pad_id
 
     def is_unchanged(self) -> bool:
         files = [self._model, *self._weights]
@@ -68,6 +72,8 @@ class Source:
 
         from onnxruntime_ep_amx.stored.onnx_files import external_files
 
+        from .outdated import lacks_padding
+
         model = ir.from_proto(onnx.load_model_from_string(self.graph_bytes()))
         graph = model.graph
         bodies = [graph, *(function.graph for function in model.functions.values())]
@@ -80,6 +86,7 @@ class Source:
             # Before IR version 4, every initializer had to be listed as an input.
             has_overridable_weights=model.ir_version >= 4
             and any(value.is_initializer() for value in graph.inputs),
+            lacks_padding=lacks_padding(model),
         )
 
 
@@ -99,37 +106,11 @@ class _File:
         return os.pread(self._file.fileno(), self._status.st_size, 0)
 
     def digest(self) -> str:
-        def compute() -> str:
-            self._file.seek(0)
-            return hashlib.file_digest(self._file, "sha256").hexdigest()
-
-        if time.time_ns() - self._status.st_ctime_ns < _SETTLED_NS:
-            return compute()
-        return str(_remembered([str(self.path), _identity(self._status)], compute))
+        return digest_of_opened(self._file)
 
     def is_unchanged(self) -> bool:
-        return self.path.exists() and _identity(self.path.stat()) == _identity(self._status)
-
-
-def _identity(status: os.stat_result) -> list[int]:
-    """A program can put back a file's size and mtime after writing to it, but not its ctime."""
-    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        return self.path.exists() and identity(self.path.stat()) == identity(self._status)
 
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def _remembered(key: object, compute: Callable[[], object]) -> Any:
-    """A note in the cache. Its checksum exposes one that is damaged, or still being written."""
-    note = cache_folder() / NOTES / _sha256(json.dumps(key).encode())
-    with suppress(OSError, ValueError):
-        checksum, text = note.read_bytes().split(b" ", 1)
-        if int(checksum) == zlib.crc32(text):
-            return json.loads(text)
-    value = compute()
-    text = json.dumps(value).encode()
-    with suppress(OSError):  # It only saves time.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(b"%d %s" % (zlib.crc32(text), text))
-    return value
