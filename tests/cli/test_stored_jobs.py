@@ -24,6 +24,7 @@ COMMANDS = {
     "cut": ["embed", "models/embedder", "--max-tokens", 3],
     "rerank": ["rerank", "models/reranker", "why", "--column", "text"],
     "tag": ["tag", "models/tagger"],
+    "labels": ["classify", "models/generator", "--template", "{text}:", "--labels", "good,bad"],
 }
 
 
@@ -31,6 +32,7 @@ COMMANDS = {
 def job(cli):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     shutil.copytree(STORED.parents[1] / "models/format_1/bf16", "model")
+    shutil.copytree(STORED.parents[1] / "generation/format_3/generator", "models/generator")
     for file in Path().glob("model*/**/*"):
         os.utime(file, ns=(0, 0))
 
@@ -102,6 +104,7 @@ def test_a_stored_job_keeps_its_results(resume, input, output):
         ("types.parquet", "1/cut.jsonl", 3, "long texts in another way: scoring again from row 4"),
         ("types.parquet", "2/cut.jsonl", 3, "long texts in another way: scoring again from row 4"),
         ("in.jsonl", "2/tag.jsonl", 5, "entities in another way: scoring again from row 1"),
+        ("in.jsonl", "2/labels.jsonl", 5, "without a space before them: scoring again from row 1"),
     ],
 )
 def test_rows_that_would_get_other_results_are_scored_again(resume, input, output, texts, message):

@@ -58,6 +58,17 @@ def test_a_label_scores_the_probability_of_its_spellings(classifier, log_probabi
         np.testing.assert_allclose([*prediction.scores.values()], own / sum(own), rtol=2e-4)
 
 
+def test_a_label_after_a_colon_also_counts_with_a_space(classifier, log_probability):
+    prompt, names = TEMPLATE.format(text=TEXTS[0]), ["good", "bad"]
+    expected = [np.logaddexp(*(log_probability(prompt, s + it) for s in ("", " "))) for it in names]
+    np.testing.assert_allclose(
+        logits_of(classifier(labels=names).predict(TEXTS[0]))[0], expected, atol=1e-4
+    )
+    apart = classifier(labels={"glued": "good", "spaced": " good"}).predict(TEXTS[0])
+    expected = [log_probability(prompt, each) for each in ("good", " good")]
+    np.testing.assert_allclose(logits_of(apart)[0], expected, atol=1e-4)
+
+
 def test_all_labels_take_one_run_and_each_node_of_their_tree_once(classifier, runs):
     expected = logits_of(classifier().predict(TEXTS))
     runs.clear()
@@ -153,11 +164,6 @@ def test_a_checkpoint_and_an_export_with_long_labels_give_the_same(language_mode
     folder = amx.export_model(checkpoint, tmp_path / "out", template=TEMPLATE, labels=labels)
     expected = amx.Classifier(checkpoint, template=TEMPLATE, labels=labels).predict(TEXTS)
     assert amx.Classifier(folder).predict(TEXTS) == expected
-
-
-def test_a_missing_space_is_pointed_out(classifier, capsys):
-    classifier(labels=["good", "bad"])
-    assert "Sentiment:good'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

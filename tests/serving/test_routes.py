@@ -47,8 +47,8 @@ def test_a_language_model_predicts_by_the_requests_labels(server, folders, templ
 
 
 def test_a_hint_on_a_template_goes_to_its_client_and_not_to_the_log(server, caplog):
-    body = {"inputs": "a", "template": "{text} sécret\n:", "labels": ["yes", "no"]}
-    assert "with no space" in server.ask("/predict", body).headers["X-Template-Hint"]
+    body = {"inputs": "a", "template": "{text} {sécret}\n:", "labels": ["yes", "no"]}
+    assert "is no placeholder" in server.ask("/predict", body).headers["X-Template-Hint"]
     assert not caplog.text
 
 

@@ -90,7 +90,11 @@ class EarlierJob:
         return None
 
     def _task_change(self) -> str | None:
-        return "it grouped entities in another way" if self.scoring.task == "tag" else None
+        if self.scoring.task == "tag":
+            return "it grouped entities in another way"
+        if self.model.adds_spaces_to_labels:
+            return "it scored the labels only without a space before them"
+        return None
 
     def _unchanged(self, rows: list[Row]) -> tuple[int, str | None]:
         """How many of them get the results that they got, and why the next does not."""

@@ -25,7 +25,7 @@ from onnxruntime_ep_amx.running.scopes import TOKEN_MASK
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, unit_length
 from onnxruntime_ep_amx.running.scores import Floats as Floats
 from onnxruntime_ep_amx.running.sessions import open_session, warn_once
-from onnxruntime_ep_amx.running.zero_shot import ZeroShot, as_classifier, hints
+from onnxruntime_ep_amx.running.zero_shot import ZeroShot, as_classifier
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import (
     TOKENIZER_FILE,
@@ -36,7 +36,14 @@ from onnxruntime_ep_amx.stored.folder import (
 )
 from onnxruntime_ep_amx.stored.manifest import label_names
 from onnxruntime_ep_amx.text.encoding import Encoded, Encoder, Input
-from onnxruntime_ep_amx.text.spellings import Labels, Spellings, most_tokens, read_spellings
+from onnxruntime_ep_amx.text.spellings import (
+    Labels,
+    Spellings,
+    most_tokens,
+    read_spellings,
+    with_spaces,
+)
+from onnxruntime_ep_amx.text.templates import template_hints
 from onnxruntime_ep_amx.text.truncation import no_room
 
 _COLUMN_NAMES = {
@@ -68,11 +75,13 @@ class Model:
         config = read_config(folder)
         self.manifest = manifest = stored = read_manifest(folder)
         self.labels = [] if task in ("embed", "generate") else label_names(config)
-        if spellings := self._spellings(folder, template, labels):
-            self.manifest = manifest = as_classifier(manifest, template, spellings)
-            self.labels = list(spellings)
-            for hint in hints(template, spellings):
+        spellings = given = self._spellings(folder, template, labels)
+        if given:
+            self.manifest = manifest = as_classifier(manifest, template, given)
+            self.labels, spellings = list(given), with_spaces(template, given)
+            for hint in template_hints(template or ""):
                 log.warning(hint)
+        self.adds_spaces_to_labels = spellings != given
         self._check_task(folder)
         limit = manifest.token_limit
         if limit and max_tokens and max_tokens > limit:
@@ -111,7 +120,7 @@ class Model:
 
     def with_labels(self, template: str | None, spellings: Spellings) -> Self:
         """A language model as one more classifier, on the same session and cache."""
-        other = copy.copy(self)
+        other, spellings = copy.copy(self), with_spaces(template, spellings)
         other.task, other.labels, other.width = "classify", list(spellings), len(spellings)
         other.max_tokens = self._before_labels(self.max_tokens, spellings)
         if template and self.encoder.tokenizer.clip(template, self.max_tokens, "right") != template:

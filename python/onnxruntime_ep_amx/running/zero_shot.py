@@ -14,8 +14,7 @@ from onnxruntime_ep_amx.running.batching import MarkedRow
 from onnxruntime_ep_amx.running.scopes import shortened, without_scopes
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
 from onnxruntime_ep_amx.stored.manifest import Manifest
-from onnxruntime_ep_amx.text.spellings import TAIL_TOKENS, Spellings, continuations, spacing_hint
-from onnxruntime_ep_amx.text.templates import template_hints
+from onnxruntime_ep_amx.text.spellings import TAIL_TOKENS, Spellings, continuations
 from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, common_length, valid_unicode
 
 Path = tuple[int, ...]
@@ -38,13 +37,6 @@ def as_classifier(manifest: Manifest, template: str | None, spellings: Spellings
         raise AmxError(f"A template must be a string, not {type(template).__name__}")
     variables = manifest.chat_variables | {"add_generation_prompt": False}
     return replace(manifest, template=valid_unicode(template), chat_variables=variables)
-
-
-def hints(template: str | None, spellings: Spellings) -> list[str]:
-    """What the caller has probably not meant."""
-    if template is None:
-        return []
-    return [*filter(None, [*template_hints(template), spacing_hint(template, spellings)])]
 
 
 class _Branch(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.model import Model
-from onnxruntime_ep_amx.running.zero_shot import hints
 from onnxruntime_ep_amx.serving.bodies import Many, described_as
 from onnxruntime_ep_amx.serving.limits import MAX_LABEL_BYTES, too_large
 from onnxruntime_ep_amx.serving.models import ZERO_SHOT, ServedModel
 from onnxruntime_ep_amx.serving.scoring import TextFields
 from onnxruntime_ep_amx.serving.service import Call
 from onnxruntime_ep_amx.text.spellings import read_spellings
+from onnxruntime_ep_amx.text.templates import template_hints
 
 _DEFAULT_HYPOTHESIS = "This example is {}."  # As in transformers' pipeline.
 
@@ -37,7 +37,7 @@ async def classifier(call: Call, fields: LabelFields) -> tuple[ServedModel, Mode
     spellings = read_spellings(labels)
     _check_size(sum(len(word.encode()) for name, its in spellings.items() for word in {name, *its}))
     model = await call.compute(served.with_labels, template, spellings)
-    if found := hints(template, spellings):  # They quote the client, so they are not logged.
+    if found := template_hints(template or ""):  # They quote the client, so they are not logged.
         call.headers["X-Template-Hint"] = ". ".join(found).encode("unicode_escape").decode()[:1000]
     return served, model
 

@@ -40,16 +40,15 @@ def most_tokens(spellings: Spellings) -> int:
     return max(len(each.encode()) for its in spellings.values() for each in its)
 
 
-def spacing_hint(template: str, spellings: Spellings) -> str | None:
-    """A model that would write "Topic: sport" gives "Topic:sport" a probability of no meaning."""
-    glued = [name for name, its in spellings.items() if all(each[0].isalnum() for each in its)]
-    if not glued or not (template[-1:].isalnum() or template.endswith(":")):
-        return None
-    joined = template[-12:] + spellings[glued[0]][0]
-    return (
-        f"The labels follow the template with no space, as in {joined!r}. If the model would write "
-        "one, end the template with it"
-    )
+def with_spaces(template: str | None, spellings: Spellings) -> Spellings:
+    """After "Topic:" a model writes " sport", and gives "sport" a probability of no meaning."""
+    if not template or not (template[-1].isalnum() or template.endswith(":")):
+        return spellings
+    given = {each for its in spellings.values() for each in its}
+    return {
+        name: its + [f" {each}" for each in its if each[0].isalnum() and f" {each}" not in given]
+        for name, its in spellings.items()
+    }
 
 
 def continuations(
