@@ -50,7 +50,8 @@ class Report:
 
 def leftovers(graph: ir.Graph) -> list[ir.Node]:
     """Standard nodes, but for those that any fused graph has: its embeddings, picks and casts."""
-    before_layers = ("CheckVersion", "PackTokens", "RotaryTable")
+    # DeBERTa multiplies its embeddings by the mask after their norm.
+    before_layers = ("CheckVersion", "PackTokens", "RotaryTable", "LayerNorm")
     first = next(node for node in graph if node.domain and node.op_type not in before_layers)
     embeddings = ancestors([required(first, "x")])
     takes_text = any(is_lookup(node) for value in embeddings if (node := value.producer()))
