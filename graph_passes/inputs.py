@@ -44,7 +44,7 @@ class Text:
         pad = self.pad_id or 0
         random = np.random.default_rng(list(rows[0].encode()))
         steps = random.integers(1, self.vocab_size, kinds.shape)
-        feeds = {self.ids: (pad + steps * np.isin(kinds, ("1", "M"))) % self.vocab_size}
+        feeds: Feeds = {self.ids: (pad + steps * np.isin(kinds, ("1", "M"))) % self.vocab_size}
         feeds[self.mask] = mask
         if self.positions:
             # Uneven steps, which a graph that ignored this input could not follow.

@@ -28,7 +28,8 @@ class KeylessQueries {
       if (sees_a_key(job, query)) continue;
       const size_t place = places[job.token_of(query) - (job.kv.rows - job.padding)];
       const std::span tokens(plan.places[place / width], width);
-      if (rows_.empty() || rows_.back().tokens.data() != tokens.data()) rows_.push_back({tokens});
+      if (rows_.empty() || rows_.back().tokens.data() != tokens.data())
+        rows_.emplace_back().tokens = tokens;
       rows_.back().queries.push_back(query);
       rows_.back().columns.push_back(static_cast<int64_t>(place % width));
     }
@@ -52,8 +53,8 @@ class KeylessQueries {
  private:
   struct Row {
     std::span<const int32_t> tokens;  // of each place
-    std::vector<size_t> queries = {};
-    std::vector<int64_t> columns = {};  // of those queries
+    std::vector<size_t> queries;
+    std::vector<int64_t> columns;  // of those queries
   };
 
   size_t values_width() const { return job_.kv.columns / 2; }

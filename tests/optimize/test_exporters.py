@@ -10,6 +10,7 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.sessions import open_session
 from onnxruntime_ep_amx.stored.onnx_files import load_model
 from onnxruntime_ep_amx.tools.optimize import optimize_model
+from tests.dropin.graphs import Ending
 from tests.support.checkpoints import make_checkpoint, make_model
 from tests.support.graphs import fuse_unpacked, interpret, outline, torch_export
 from tests.support.reference import (
@@ -115,16 +116,6 @@ def test_torch_classifier(family, opset, dtype, config, tmp_path, capsys):
     assert "Warning" not in capsys.readouterr().err
 
 
-class Wrapped(torch.nn.Module):
-    def __init__(self, model, finish):
-        super().__init__()
-        self.model, self.finish = model, finish
-
-    def forward(self, input_ids, attention_mask):
-        result = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
-        return self.finish(result, attention_mask)
-
-
 def unit_mean(states, mask):
     return torch.nn.functional.normalize((states * mask[..., None]).sum(1) / mask.sum(1)[:, None])
 
@@ -139,7 +130,7 @@ def unit_mean(states, mask):
     ids=["softmax", "last", "mean"],
 )
 def test_torchscript_graph_with_an_ending_of_its_own(head, finish, left, tmp_path):
-    model = Wrapped(make_model("qwen3", head, pad_token_id=0), finish)
+    model = Ending(make_model("qwen3", head, pad_token_id=0), finish)
     inputs = ["input_ids", "attention_mask"]
     graph = torch_export(model, tmp_path / "graph.onnx", opset=18, dynamo=False, input_names=inputs)
     feeds = padded(ROWS, "left")
@@ -166,7 +157,7 @@ def test_torch_feature_extractor_follows_its_position_ids(tmp_path):
 
 
 def test_a_language_model_is_sent_to_export(tmp_path):
-    model = Wrapped(make_model(head="causal"), lambda logits, _: logits)
+    model = Ending(make_model(head="causal"), lambda logits, _: logits)
     inputs = ["input_ids", "attention_mask"]
     graph = torch_export(model, tmp_path / "graph.onnx", opset=18, dynamo=False, input_names=inputs)
     with pytest.raises(AmxError, match="export --label"):
@@ -174,7 +165,7 @@ def test_a_language_model_is_sent_to_export(tmp_path):
 
 
 def test_a_fixed_length_is_refused(tmp_path):
-    model = Wrapped(make_model(pad_token_id=0), lambda logits, _: logits)
+    model = Ending(make_model(pad_token_id=0), lambda logits, _: logits)
     graph = torch_export(model, tmp_path / "graph.onnx", opset=18, dynamo=False, dynamic=False)
     with pytest.raises(AmxError, match="dynamic batch and length"):
         optimize_model(graph, tmp_path / "out")
