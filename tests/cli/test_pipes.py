@@ -61,12 +61,15 @@ def test_a_pipes_rows_before_a_bad_one_are_kept_and_it_resumes(piped):
     assert [row["text"] for row in rows] == ["good"] * 3 + ["bad"]
 
 
-def test_a_pipes_late_keys_reach_a_file_and_are_reported_on_the_screen(piped, monkeypatch):
+def test_a_pipes_late_keys_reach_a_file_and_stop_a_table_on_the_screen(piped, monkeypatch):
     monkeypatch.setattr("onnxruntime_ep_amx.jobs.reading._PIPE_HEAD_ROWS", 1)
     content = '{"text": "a"}\n{"text": "b", "late": 1}\n'
     piped(content, "--column", "text", "-o", "out.csv")
     assert Path("out.csv").read_text().startswith("text,late,label")
-    assert "first in line 2" in piped(content, "--column", "text").err
+    stopped = piped(content, "--column", "text", status=1)
+    assert "line 2 has the key 'late'" in stopped.err
+    assert stopped.out.splitlines()[1].startswith("a\t")
+    assert '"late": 1' in piped(content, "--column", "text", "--output-format", "jsonl").out
 
 
 def test_redirected_input_is_not_overwritten(classify, monkeypatch):

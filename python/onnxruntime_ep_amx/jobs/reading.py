@@ -105,9 +105,13 @@ class Table:
         for shard in self.shards:
             with self._naming(shard):
                 for record in self._piped or self._records(shard):
-                    if record and self._piped and self.has_objects:
-                        self._check_keys(record)
-                    yield record and self._row(record, shard)
+                    try:
+                        if record and self._piped and self.has_objects:
+                            self._check_keys(record)
+                        yield record and self._row(record, shard)
+                    except BadLine:
+                        yield None  # So that the rows before it are finished.
+                        raise
 
     def parquet_readers(self) -> Iterator["ParquetReader"]:
         for shard in self.shards:
@@ -206,10 +210,16 @@ class Table:
                     self.has_more_keys = True
 
     def _check_keys(self, record: Record) -> None:
-        """A pipe's later objects may spell the key of their text in another way."""
+        """A pipe's later objects may spell the key of their text in another way, or add keys."""
         for key in self.text_keys:
             if key not in record.cells and plain_name(key) in map(plain_name, record.cells):
                 raise BadLine(f"line {record.number} spells the key {key!r} in another way")
+        late = record.cells.keys() - self.columns.keys()
+        if late and self._output and self._output.is_delimited:
+            raise BadLine(
+                f"line {record.number} has the key {min(late)!r}, for which the first rows made no "
+                "column: --output-format jsonl keeps every key"
+            )
 
     @contextmanager
     def _naming(self, shard: Shard) -> Iterator[None]:

@@ -80,12 +80,6 @@ class Lines:
             yield f"{{{kept}, {added}}}\n" if kept else f"{{{added}}}\n"
 
     def _cells(self, row: Row) -> Iterator[str | None]:
-        if row.json and not row.cells.keys() <= self._kept.keys():
-            self._notices.give(
-                "key",
-                f"Keys that the first rows lacked have no column, first in {row.place}: "
-                "--output-format jsonl keeps them",
-            )
         return map(as_text, map(row.cells.get, self._kept))
 
     def _delimited(self, rows: Iterable[Sequence[str | None]]) -> Iterator[str]:
