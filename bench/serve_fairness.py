@@ -48,11 +48,15 @@ class Case(NamedTuple):
     path: str
     short: Callable[[int], Json]
     long: Callable[[int], Json]  # From the most tokens that the model takes.
+    flags: tuple[str, ...] = ()
 
 
 _WRITER, _COMPLETIONS = LanguageModels(FULL_SIZE), "/v1/completions"
 CASES = {
-    "qwen3-embed": Case(Embedders(FULL_SIZE), "/v1/embeddings", embedding, embedding),
+    # Qwen3-Embedding's length. The tokenizer that stands in for its own declares less.
+    "qwen3-embed": Case(
+        Embedders(FULL_SIZE), "/v1/embeddings", embedding, embedding, ("--max-tokens", "32768")
+    ),
     "modernbert": Case(Embedders("modernbert-base"), "/v1/embeddings", embedding, embedding),
     "qwen3-prompt": Case(_WRITER, _COMPLETIONS, completion, lambda most: completion(most - 64)),
     "qwen3-16-replies": Case(_WRITER, _COMPLETIONS, completion, lambda _: completion(12, 16, 256)),
@@ -106,7 +110,7 @@ def main() -> None:
     machine.pin_to_cores()
     program, rows = Path(sys.executable).with_name("ort-amx"), []
     for name, folder in folders.items():
-        command = [program, "serve", folder, "--threads", machine.THREADS]
+        command = [program, "serve", folder, "--threads", machine.THREADS, *CASES[name].flags]
         with closing(Server(Setting(OURS, "", command))) as server:
             server.wait_until_ready()
             with server.turn() as port:
