@@ -53,7 +53,7 @@ class Scheduler:
         self._lanes: list[Lane] = []
         self._turns: dict[Lane, _Turn] = {}  # At most one of them is not paused.
         # A stack, since a thread keeps its working memory: a further one runs only beside a pause.
-        self._idle = [_Worker()]
+        self._idle: list[_Worker] = []
         self._draining: asyncio.Task[None] | None = None
 
     def wake(self, lane: Lane) -> None:
