@@ -167,7 +167,9 @@ def test_one_logit_makes_a_reranker_that_still_classifies(tmp_path, out):
 )
 def test_one_logit_that_means_something_else_makes_a_classifier(tmp_path, out, config, options):
     checkpoint = make_checkpoint(tmp_path / "saved", num_labels=1, **config)
-    assert read_manifest(amx.export_model(checkpoint, out, fuse=False, **options)).task == "classify"
+    assert (
+        read_manifest(amx.export_model(checkpoint, out, fuse=False, **options)).task == "classify"
+    )
 
 
 def test_a_repository_of_graphs_names_the_command_that_takes_it(tmp_path, out, monkeypatch):

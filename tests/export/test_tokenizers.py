@@ -54,7 +54,8 @@ results = {}
 for folder, side in sides.items():
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, truncation_side=side)
     results[folder] = [
-        dict(tokenizer(*map(list, zip(*rows)), truncation=True, max_length=length)) for rows in inputs
+        dict(tokenizer(*map(list, zip(*rows)), truncation=True, max_length=length))
+        for rows in inputs
     ]
 print(json.dumps(results))
 """
@@ -218,12 +219,16 @@ def test_a_vocabulary_and_merges_are_enough(tmp_path, out, config):
     assert len(amx.Classifier(amx.export_model(checkpoint, out)).predict(TEXTS)) == len(TEXTS)
 
 
-@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"])
+@pytest.mark.parametrize(
+    "name", ["FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"]
+)
 def test_a_published_vocabulary_alone_gives_the_same_ids(tmp_path, out, name, in_transformers_4):
     for file in from_hub(name).iterdir():
         if file.name != "tokenizer.json":
             (tmp_path / file.name).symlink_to(file)
-    assert_gives(open_encoder(tmp_path, out, PUBLISHED[name]), in_transformers_4[str(from_hub(name))])
+    assert_gives(
+        open_encoder(tmp_path, out, PUBLISHED[name]), in_transformers_4[str(from_hub(name))]
+    )
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -234,7 +239,9 @@ def test_a_host_with_only_the_tokenizer_file_cuts_as_the_export_does(tmp_path, o
     amx.export_model(saved, out, fuse=False, truncation_side=side)
     inputs = padded([Tokenizer.from_file(str(out / "tokenizer.json")).encode(LONG[0]).ids])
     vectors = open_raw(out)(inputs | {"token_type_ids": 0 * inputs["input_ids"]})
-    np.testing.assert_allclose(vectors, model.encode(LONG[:1], normalize_embeddings=True), atol=2e-5)
+    np.testing.assert_allclose(
+        vectors, model.encode(LONG[:1], normalize_embeddings=True), atol=2e-5
+    )
 
 
 def test_a_prompt_to_continue_is_never_cut(causal, out):
