@@ -81,11 +81,13 @@ def large(model: str, alphabets: Sequence[str]) -> list[int]:
 def flat(model: str, questions: Sequence[str], seconds: float) -> list[tuple[int, int]]:
     """The process's own bytes and those of mapped files, for each second."""
     samples: list[tuple[int, int]] = []
+    sockets: list[int] = []  # The clients open more whenever the server keeps them waiting.
     with _running(model) as (server, port):
         rate = OVERLOAD * closed_loop(port, questions[: 32 * CLIENTS], CLIENTS).rate
 
         def sample() -> None:
             samples.append((server.status_bytes("RssAnon"), server.status_bytes("RssFile")))
+            sockets.append(server.open_files())
 
         # Numbered, so that no cache has seen them.
         fresh = (f"{each} {number}" for number, each in enumerate(itertools.cycle(questions)))
@@ -95,8 +97,8 @@ def flat(model: str, questions: Sequence[str], seconds: float) -> list[tuple[int
     for first in range(0, len(samples), step):
         own, mapped = zip(*samples[first : first + step], strict=True)
         figures = (f"{each / 1e6:,.1f}" for each in (min(own), max(own), max(mapped)))
-        rows.append([str(first + len(own)), *figures])
-    header = ["To second", "Own MB, least", "Own MB, most", "Mapped MB"]
+        rows.append([str(first + len(own)), *figures, f"{max(sockets[first : first + step]):,}"])
+    header = ["To second", "Own MB, least", "Own MB, most", "Mapped MB", "Connections"]
     print_table(f"{rate:,.0f} questions a second to {model}", header, rows, names=0)
     print("\nStatuses:", ", ".join(f"{count:,} of {it}" for it, count in sorted(statuses.items())))
     return samples

@@ -119,6 +119,9 @@ class Server:
         """One of the kernel's figures, such as RssAnon, or VmHWM for the peak."""
         return status_bytes(name, self._process.pid)
 
+    def open_files(self) -> int:
+        return int(self._process.num_fds())
+
     def forget_peak(self) -> None:
         Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
 
