@@ -7,12 +7,12 @@ import pytest
 
 from onnxruntime_ep_amx.graph_passes import operators
 from onnxruntime_ep_amx.graph_passes.constants import add_constant
-from onnxruntime_ep_amx.graph_passes.reference import BODIES
 from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
 from onnxruntime_ep_amx.graph_passes.weight_packing import pack_weights
 from onnxruntime_ep_amx.running.sessions import open_session
 from onnxruntime_ep_amx.stored.onnx_files import save_model
 from tests.support.graphs import interpret
+from tests.support.operator_bodies import BODIES
 from tests.support.reference import FP32_TOLERANCE, padded, random_rows, relative_error
 
 # The error of one product. Rounding to bf16 moves an operand by at most 2^-8 of itself. int8 has

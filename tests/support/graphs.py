@@ -7,8 +7,8 @@ import torch
 
 from onnxruntime_ep_amx.graph_passes import fuse, pipeline
 from onnxruntime_ep_amx.graph_passes.probing import compile_part
-from onnxruntime_ep_amx.graph_passes.reference import BODIES
 from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
+from tests.support.operator_bodies import BODIES
 from tests.support.reference import padded, random_rows
 
 
