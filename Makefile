@@ -49,8 +49,8 @@ format: .venv/tools
 # The encoders are timed too if QUESTIONS names a CSV of short texts, in a column named text.
 bench: .venv/tools
 	$(INSTALL_EDITABLE) '.[peers]'
-	$(PYTHON) -m bench.compare $(if $(QUESTIONS),--questions $(QUESTIONS))
-	$(PYTHON) -m bench.gemm
+	$(PYTHON) -m bench compare $(if $(QUESTIONS),--questions $(QUESTIONS))
+	$(PYTHON) -m bench gemm
 
 # The editable build has compiled all that the wheel holds. auditwheel checks what it links to, and
 # tags it with the oldest glibc that will do.

@@ -1,8 +1,11 @@
-"""Benchmarks. Run each from the repository root, as `python -m bench.NAME`."""
+"""Benchmarks. README.md says which command makes which figure."""
 
 import os
+from pathlib import Path
 
 from onnxruntime_ep_amx.messages import log_to_standard_error
+
+ROOT = Path(__file__).parents[1]
 
 # These report usage over the network by default, from threads that would share the timed cores.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

@@ -1,23 +1,22 @@
 """The comparison runs from end to end on tiny models, and times no engine that is wrong."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from bench import report, results
-from bench.chart import draw_chart
-from bench.compare import Comparison
-from bench.engines import ENGINES, OURS
-from bench.models import Models, export
-from bench.race import TOLERANCE, Contender, Limits, who_plays_on
-from bench.ratios import Ratio
-from bench.timing import Timing, time_turn
-from bench.workloads import Questions, Workload, without_padding
+from bench.harness.ratios import Ratio
+from bench.harness.timing import Timing, time_turn
+from bench.inputs.models import Models, export
+from bench.inputs.workloads import Questions, Workload, without_padding
+from bench.peers import report, results
+from bench.peers.compare import Comparison
+from bench.peers.engines import ENGINES, OURS
+from bench.peers.race import TOLERANCE, Contender, Limits, who_plays_on
 
 PEER = "pytorch-sdpa"
 WORKLOADS = ["32", "ragged"]
@@ -41,7 +40,7 @@ def wrong_engine(models, tmp_path_factory):
     return replace(ENGINES[OURS], title="Wrong", model=lambda _: folder / "model" / "model.onnx")
 
 
-def test_comparison_is_tabled_and_drawn_without_a_wrong_peer(
+def test_comparison_is_tabled_without_a_wrong_peer(
     models, wrong_engine, monkeypatch, tmp_path, capsys
 ):
     monkeypatch.setitem(ENGINES, "wrong", wrong_engine)
@@ -61,12 +60,9 @@ def test_comparison_is_tabled_and_drawn_without_a_wrong_peer(
     found = json.loads((tmp_path / "tiny.json").read_text())
     ratio = f"{results.lead(found, '32').ratio.median:.2f}x"
     report.print_details(found)
-    report.print_speed([found])
     printed = capsys.readouterr().out
     assert ratio in printed
-    assert "Left out for its error on tiny: Wrong, at 32 tokens" in printed
-    draw_chart([found], tmp_path / "chart.svg")
-    assert ratio in set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert re.search(r"\| Wrong +\| +wrong by [\d.]+% \|", printed)
 
 
 def test_nothing_is_timed_if_we_are_wrong(models, wrong_engine, monkeypatch):
@@ -94,7 +90,7 @@ def test_lead_is_over_the_fastest_peer_of_its_kind():
     padded, unpadded = (results.lead(found, "w", unpadded=x) for x in (False, True))
 
     assert (padded.peer, padded.ratio.median) == ("fast", 3.0)
-    assert (unpadded.peer, unpadded.ratio.median) == ("slow", 2.0)
+    assert (unpadded.peer, unpadded.ratio.median) == ("slow, unpadded", 2.0)
     assert results.lead(found, "w", int8=True) is None
 
 
@@ -122,7 +118,7 @@ def test_slow_peers_stop_early_and_all_stop_once_the_ratio_is_precise():
 
 def test_first_call_of_a_turn_is_not_timed(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("bench.timing.time.perf_counter", lambda: sum(clock))
+    monkeypatch.setattr("bench.harness.timing.time.perf_counter", lambda: sum(clock))
 
     assert time_turn(clock.append, [9.0, 1.0]) == 1.0
     assert time_turn(clock.append, [9.0]) == 9.0

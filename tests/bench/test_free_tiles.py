@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 import onnxruntime_ep_amx as amx
-from bench.free_tiles import granting_tiles, without_tiles
+from bench.kernels.free_tiles import granting_tiles, without_tiles
 from tests.emulator.host import counts, run_python
 
 GRAPH = Path(__file__).parents[1] / "models/format_2/embedder/model.onnx"
 RUN = """
 import sys
 from pathlib import Path
-from bench.free_tiles import WORKLOADS, np, time_batch
+from bench.kernels.free_tiles import WORKLOADS, np, time_batch
 print(time_batch(*map(Path, sys.argv[1:]), WORKLOADS["32"].draw(np.random.default_rng(0), 100)))
 """
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from bench.engines import OURS
-from bench.generate import CHECKED_IDS, Race, checked_processes, entries
-from bench.generate_files import LanguageModels
-from bench.int4 import divergence
-from bench.race import TOLERANCE
+from bench.generation.generate import CHECKED_IDS, Race, checked_processes, entries
+from bench.generation.int4 import divergence
+from bench.generation.models import LanguageModels
+from bench.peers.engines import OURS
+from bench.peers.race import TOLERANCE
 
 
 def test_the_race(tmp_path, capsys):

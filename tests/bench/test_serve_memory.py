@@ -1,18 +1,18 @@
 """The benchmark of the server's memory runs whole on a tiny model."""
 
-from bench import serve_memory
+from bench.server import memory
 from tests.bench.test_serve import FOLDER, QUESTIONS
 
 
 def test_a_large_text_adds_little(capsys, monkeypatch):
-    requests = serve_memory.requests
-    monkeypatch.setattr(serve_memory, "requests", lambda *given: [next(requests(*given))])
-    (added,) = serve_memory.large(str(FOLDER), ["Chinese"])
-    assert serve_memory.LARGE_BYTES < added < serve_memory.MOST_ADDED_BYTES
+    requests = memory.requests
+    monkeypatch.setattr(memory, "requests", lambda *given: [next(requests(*given))])
+    (added,) = memory.large(str(FOLDER), ["Chinese"])
+    assert memory.LARGE_BYTES < added < 200e6
     assert "/embed  |    200" in capsys.readouterr().out
 
 
 def test_memory_is_sampled_under_overload(capsys, monkeypatch):
-    monkeypatch.setattr(serve_memory, "OVERLOAD", 0.2)
-    ((own, mapped),) = serve_memory.flat(str(FOLDER), QUESTIONS, seconds=1.5)
+    monkeypatch.setattr(memory, "OVERLOAD", 0.2)
+    ((own, mapped),) = memory.flat(str(FOLDER), QUESTIONS, seconds=1.5)
     assert own > 0 < mapped and "of 200" in capsys.readouterr().out

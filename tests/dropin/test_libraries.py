@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_amx as amx
-from bench.libraries import MINILM, lay_out_minilm
+from bench.integration.libraries import MINILM, lay_out_minilm
 from tests.dropin.graphs import save_graph, unit_tokens
 from tests.dropin.models import assert_same, batch, ours
 from tests.provider.pages import ROOT, snippets
@@ -40,7 +40,7 @@ SCRIPT = """
 import functools, json, logging, pathlib, sys
 import fastembed, numpy
 import onnxruntime_ep_amx as amx
-from bench.libraries import MINILM, point_chroma_at
+from bench.integration.libraries import MINILM, point_chroma_at
 
 logging.getLogger("onnxruntime_ep_amx").addHandler(logging.FileHandler("log.txt"))
 point_chroma_at(pathlib.Path(MINILM))

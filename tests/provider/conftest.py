@@ -1,6 +1,6 @@
 import pytest
 
-from bench.machine import cpu_flags
+from bench.harness.machine import cpu_flags
 from onnxruntime_ep_amx import _native
 from tests.provider.pages import folders  # noqa: F401
 from tests.support.folders import exported  # noqa: F401

@@ -1,0 +1,1 @@
+"""Generated text: its speed and error, and the key-value cache."""

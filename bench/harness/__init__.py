@@ -1,0 +1,1 @@
+"""How anything is timed: processes, interleaved rounds, ratios and tables."""

@@ -1,0 +1,1 @@
+"""Unmodified programs and models, with and without us."""

@@ -1,0 +1,1 @@
+"""Single kernels, and where a model's time goes."""

@@ -1,0 +1,1 @@
+"""The task classes and the commands: speed from text to result, and memory."""

@@ -1,0 +1,1 @@
+"""The server: throughput, fairness, sharing and memory."""
