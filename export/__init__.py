@@ -16,7 +16,6 @@ from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest, wri
 from onnxruntime_ep_amx.graph_passes.weight_packing import check_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import StrPath, replacing
-from onnxruntime_ep_amx.stored.manifest import Task
 from onnxruntime_ep_amx.stored.onnx_files import interface, keep_interface, save_model
 
 __all__ = ["Choices", "Export", "export_model", "write_export"]
@@ -25,7 +24,7 @@ __all__ = ["Choices", "Export", "export_model", "write_export"]
 class Export(NamedTuple):
     folder: Path
     sources: tuple[Source, ...]  # An adapter, and then its base.
-    declared_task: Task  # What the task is where none is chosen.
+    declared_task: str  # What the task is where none is chosen.
 
 
 def export_model(

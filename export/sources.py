@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: in a folder, or on the hub."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.changes import Fingerprint, fingerprint
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, TOKENIZER_FILES, StrPath
 
 MODULE_CONFIGS = "[0-9]_*/config.json"  # Where sentence-transformers puts them.
@@ -24,14 +26,29 @@ class Source:
     name: str  # The hub name, or the folder's absolute path.
     folder: Path
     commit: str | None = None  # On the hub.
-    # Glob patterns for every file that an export has read here, or has looked for.
-    wanted: set[str] = field(default_factory=lambda: set(_DESCRIPTIONS), compare=False)
+    # A glob pattern for every file that an export has read here or looked for, and what it found.
+    wanted: dict[str, dict[Path, Fingerprint | None]] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        self._watch(_DESCRIPTIONS)
 
     def download(self, *patterns: str) -> None:
         """Comes before any file is read that `locate` does not bring."""
-        self.wanted.update(patterns)
         if self.commit is not None:
             _snapshot(self.name, self.commit, list(patterns))
+        self._watch(patterns)
+
+    def changed_files(self) -> list[Path]:
+        """Those that were written, added or deleted since they were first wanted."""
+        pairs = (self._find(each).items() ^ found.items() for each, found in self.wanted.items())
+        return sorted({file for different in pairs for file, _ in different})
+
+    def _watch(self, patterns: Iterable[str]) -> None:
+        for pattern in patterns:
+            self.wanted.setdefault(pattern, self._find(pattern))
+
+    def _find(self, pattern: str) -> dict[Path, Fingerprint | None]:
+        return {file: fingerprint(file) for file in self.folder.glob(pattern)}
 
     def suffixes(self) -> set[str]:
         """Those of its files, downloaded or not. Empty if the hub does not answer."""

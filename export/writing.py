@@ -7,11 +7,11 @@ from typing import Any
 
 from onnxruntime_ep_amx.stored.checksums import compute_checksums
 from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, read_json, write_config
-from onnxruntime_ep_amx.stored.manifest import Description, Manifest
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.encoding import Encoder
 
 
-def cached_prefix(folder: Path, description: Description) -> list[int]:
+def cached_prefix(folder: Path, description: Manifest) -> list[int]:
     """The ids that every input will start with. Refuses a prompt that cannot be used."""
     if not (folder / TOKENIZER_FILE).exists():
         return []
@@ -19,7 +19,7 @@ def cached_prefix(folder: Path, description: Description) -> list[int]:
     return start if description.causal else []
 
 
-def write_truncation(folder: Path, description: Description) -> None:
+def write_truncation(folder: Path, description: Manifest) -> None:
     """For hosts that load tokenizer.json and nothing else. A prompt to continue is never cut."""
     if (file := folder / TOKENIZER_FILE).exists() and description.task != "generate":
         truncation = {
@@ -33,7 +33,7 @@ def write_truncation(folder: Path, description: Description) -> None:
 
 
 def write_manifest(
-    folder: Path, config: Mapping[str, Any], description: Description, **origin: Any
+    folder: Path, config: Mapping[str, Any], description: Manifest, **origin: Any
 ) -> None:
     """The last step, as it takes the checksums."""
     fields: dict[str, Any] = vars(description) | origin | {"checksums": compute_checksums(folder)}

@@ -12,7 +12,7 @@ from onnxruntime_ep_amx.export.sources import MODULE_CONFIGS, Source
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE
-from onnxruntime_ep_amx.stored.manifest import has_type
+from onnxruntime_ep_amx.stored.validation import has_type
 
 MODULES_FILE = "modules.json"
 UNIT_OUTPUT = "sentence_embedding"

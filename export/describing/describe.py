@@ -25,9 +25,8 @@ from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, TOKENIZER_FILE, copy_t
 from onnxruntime_ep_amx.stored.manifest import (
     QWEN3_EMBEDDING_TEMPLATE,
     QWEN3_RERANKER_INSTRUCTION,
-    Description,
+    Manifest,
     ScoreFunction,
-    Task,
     pipeline_score_function,
 )
 from onnxruntime_ep_amx.text.templates import (
@@ -42,12 +41,12 @@ from onnxruntime_ep_amx.text.tokenizing import Frame
 
 @dataclass(frozen=True)
 class Described:
-    description: Description
+    description: Manifest
     head: Head
     config: dict[str, Any]  # The checkpoint's, with the head that the graph has.
     tokenizer: SavedTokenizer | None
     notes: Notes
-    declared_task: Task  # What the task is where none is chosen.
+    declared_task: str  # What the task is where none is chosen.
 
     def write_tokenizer(self, folder: Path) -> None:
         if self.tokenizer:
@@ -70,7 +69,7 @@ class _Reader:
 
         declared = read_declared(saved)
         self.declared_task = self._default_task(declared)
-        self.task: Task = choices.task or self.declared_task
+        self.task: str = choices.task or self.declared_task
         self.declared = declared if declared and self._applies(declared) else None
         arguments, lowercase = {}, False
         if self.declared:
@@ -82,7 +81,7 @@ class _Reader:
 
     def read(self) -> Described:
         head = {"embed": self._embedder, "generate": self._generator}.get(self.task, self._scorer)()
-        description = Description(
+        description = Manifest(
             task=self.task, causal=self.saved.causal, whole_vocabulary=head.whole_vocabulary
         )
         for add in (self._with_scores, self._with_layout, self._with_length):
@@ -96,11 +95,11 @@ class _Reader:
         config = self._config(head)
         return Described(description, head, config, self.tokenizer, self.notes, self.declared_task)
 
-    def _default_task(self, declared: Declared | None) -> Task:
+    def _default_task(self, declared: Declared | None) -> str:
         saved, choices = self.saved, self.choices
         if saved.tags:
             return "tag"
-        task: Task | None = None
+        task: str | None = None
         if declared and not declared.embeds:
             task = "rerank" if saved.logits in (None, 1) else "classify"
         elif declared and saved.logits is None:
@@ -139,7 +138,7 @@ class _Reader:
         names = ("labels", "label_names", "problem_type", "template")
         return [name for name in names if getattr(self.choices, name)]
 
-    def _named_task(self) -> Task | None:
+    def _named_task(self) -> str | None:
         return published_task(self.saved.config, [source.name for source in self.saved.sources])
 
     def _applies(self, declared: Declared) -> bool:
@@ -250,7 +249,7 @@ class _Reader:
             )
         return self.tokenizer
 
-    def _with_scores(self, description: Description, head: Head) -> Description:
+    def _with_scores(self, description: Manifest, head: Head) -> Manifest:
         if readout := head.readout:
             description = replace(
                 description,
@@ -283,7 +282,7 @@ class _Reader:
         declared = None if head.tokens else self.config.get("problem_type", str)
         return self.choices.problem_type or declared
 
-    def _with_layout(self, description: Description, head: Head) -> Description:
+    def _with_layout(self, description: Manifest, head: Head) -> Manifest:
         declared, tokenizer = self.declared, self.tokenizer
         if declared:
             description = replace(description, **declared.layout())
@@ -320,7 +319,7 @@ class _Reader:
             split_special_tokens=tokenizer.split_special_tokens,
         )
 
-    def _default_template(self, description: Description, head: Head) -> str | None:
+    def _default_template(self, description: Manifest, head: Head) -> str | None:
         if self.task == "embed":
             return self._instruction_template(description)
         if self.task != "rerank" or (self.declared and self.declared.listed):
@@ -337,7 +336,7 @@ class _Reader:
         )
         return QWEN3_RERANKER_TEMPLATE
 
-    def _instruction_template(self, description: Description) -> str | None:
+    def _instruction_template(self, description: Manifest) -> str | None:
         """Without one, an embedder takes an instruction as a plain prompt."""
         pools_last = description.pooling in ([], ["lasttoken"]) and description.include_prompt
         if not (self.saved.causal and pools_last) or description.message_format:
@@ -350,7 +349,7 @@ class _Reader:
         )
         return QWEN3_EMBEDDING_TEMPLATE
 
-    def _with_length(self, description: Description, head: Head) -> Description:
+    def _with_length(self, description: Manifest, head: Head) -> Manifest:
         tokenizer, chosen = self.tokenizer, self.choices.max_tokens
         limit = min(self.saved.token_limit, MAX_RUN_TOKENS)
         # transformers' generate heeds no tokenizer's length either.
@@ -363,7 +362,7 @@ class _Reader:
         side = self.choices.truncation_side or (tokenizer.truncation_side if tokenizer else "right")
         return replace(description, max_tokens=max_tokens, token_limit=limit, truncation_side=side)
 
-    def _warn(self, description: Description) -> None:
+    def _warn(self, description: Manifest) -> None:
         warnings = self.notes.warnings
         if self.tokenizer is None:
             warnings.append(

@@ -7,7 +7,7 @@ from typing import Any
 from onnxruntime_ep_amx.export.describing.saved import Notes, Saved, Settings
 from onnxruntime_ep_amx.export.describing.tokenizer import SavedTokenizer
 from onnxruntime_ep_amx.export.sources import GENERATION_FILE
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 
 # Settings that change transformers' result, each with the value at which it does nothing.
 _SERVER_DEFAULTS: dict[str, Any] = {"temperature": 1, "top_p": 1, "max_new_tokens": None}
@@ -25,13 +25,13 @@ _NOT_IMPLEMENTED: dict[str, Any] = {
 
 
 def with_generation(
-    description: Description,
+    description: Manifest,
     saved: Saved,
     config: Settings,
     tokenizer: SavedTokenizer | None,
     notes: Notes,
     overrides: dict[str, Any],
-) -> Description:
+) -> Manifest:
     """As in transformers, the model's `config` counts only if there is no generation config."""
     source = saved.holder(GENERATION_FILE)
     settings = Settings.read(source.folder / GENERATION_FILE) if source else config

@@ -8,7 +8,8 @@ from typing import Any, get_args
 from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import read_json
-from onnxruntime_ep_amx.stored.manifest import Side, Task, has_type
+from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.stored.validation import has_type
 
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 
@@ -51,7 +52,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         allowed = {
-            "task": get_args(Task),
+            "task": ("classify", "rerank", "embed", "tag", "generate"),
             "problem_type": PROBLEM_TYPES,
             "truncation_side": get_args(Side),
         }

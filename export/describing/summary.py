@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from onnxruntime_ep_amx.export.describing.saved import Notes
 from onnxruntime_ep_amx.messages import log
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 
 _LABELS_SHOWN = 6
 _CHARACTERS_SHOWN = 60
 
 
-def log_summary(description: Description, labels: Sequence[str], notes: Notes) -> None:
+def log_summary(description: Manifest, labels: Sequence[str], notes: Notes) -> None:
     lines = {
         "Task": description.task,
         "Input": _layout(description),
@@ -25,7 +25,7 @@ def log_summary(description: Description, labels: Sequence[str], notes: Notes) -
         log.warning(f"Warning: {warning}")
 
 
-def _layout(description: Description) -> str:
+def _layout(description: Manifest) -> str:
     own = "the chat template" if description.message_format else "the text as it is"
     if prompts := [name for name, text in description.prompts.items() if text]:
         default = description.default_prompt_name
@@ -40,14 +40,14 @@ def _layout(description: Description) -> str:
     return template
 
 
-def _length(description: Description) -> str:
+def _length(description: Manifest) -> str:
     if description.task == "generate":
         return f"{description.max_tokens:,} tokens for a prompt and its reply"
     kept = "start" if description.truncation_side == "right" else "end"
     return f"{description.max_tokens:,} tokens; a longer text keeps its {kept}"
 
 
-def _output(description: Description, labels: Sequence[str]) -> str:
+def _output(description: Manifest, labels: Sequence[str]) -> str:
     if description.task == "generate":
         names = ("end_tokens", "stop_strings", "suppress_tokens", "top_k", "min_p")
         applied = [f"{name} {value}" for name in names if (value := getattr(description, name))]

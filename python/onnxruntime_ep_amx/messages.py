@@ -7,10 +7,10 @@ log = logging.getLogger("onnxruntime_ep_amx")
 
 
 class AmxError(ValueError):
-    """Input that cannot be used. The message names the cause, and the CLI prints only that."""
+    """Input that cannot be used. The message names the cause."""
 
 
-class RunError(AmxError, RuntimeError):
+class RunError(RuntimeError):
     """The input was good, and the work failed: in ONNX Runtime, on the disk or in a worker."""
 
 

@@ -1,6 +1,5 @@
 """From the model that a user names to an exported folder, made in the cache if need be."""
 
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -64,22 +63,34 @@ class _Checkpoint:
                     ["export", self._name, self._commit, task],
                     lambda folder: self._export(folder, task),
                     self._is_current,
-                    self._is_superseded,
+                    lambda entry: self._is_superseded(entry, task),
                 )
-        except AmxError as error:
-            others = [entry for entry in self._entries() if entry.is_usable()]
-            if not all(entry.is_whole() for entry in self._entries()):
-                raise RunError(f"The cache's copy of {self._name} is damaged. {error}") from error
-            if task or len(others) != 1:
-                raise
+        except (AmxError, RunError) as error:
+            if entry := self._fallback(task, error):
+                return entry
+            raise
+
+    def _fallback(self, task: str | None, error: Exception) -> Entry | None:
+        """What serves in place of an entry that cannot be made, as without the checkpoint."""
+        usable = [entry for entry in self._entries() if entry.is_usable()]
+        if older := [entry for entry in usable if _is_for(entry, task)]:
             log.warning(
-                f"{self._name} is used to {others[0].facts['task']}, as it was before, since it "
-                f"cannot be exported for the task that it declares: {error}"
+                f"{self._name} runs on the graph that it had, since it cannot be exported again "
+                f"for a faster one: {error}"
             )
-            return others[0]
+            return older[0]
+        if not all(entry.is_whole() for entry in self._entries()):
+            raise RunError(f"The cache's copy of {self._name} is damaged. {error}") from error
+        if task or len(usable) != 1:
+            return None
+        log.warning(
+            f"{self._name} is used to {usable[0].facts['task']}, as it was before, since it "
+            f"cannot be exported for the task that it declares: {error}"
+        )
+        return usable[0]
 
     def _find(self, task: str | None) -> Entry | None:
-        fitting = (e for e in self._entries() if e.facts["task"] == (task or e.facts["declared"]))
+        fitting = (e for e in self._entries() if _is_for(e, task) and not e.has_older_graph)
         return next(filter(Entry.is_usable, fitting), None)
 
     def _entries(self) -> list[Entry]:
@@ -95,11 +106,15 @@ class _Checkpoint:
         except (KeyError, OSError):  # Another release's facts, or a file that cannot be read.
             return False
 
-    def _is_superseded(self, entry: Entry) -> bool:
-        """Its files have changed, or its branch has moved and the name itself does not need it."""
+    def _is_superseded(self, entry: Entry, task: str | None) -> bool:
+        """Whether the new entry for `task` leaves no use for this one.
+
+        Its files have changed, its graph is older, or its branch has moved and the name itself does
+        not need it.
+        """
         commit = entry.facts.get("commit")
         if commit == self._commit:
-            return not self._is_current(entry)
+            return not self._is_current(entry) or (entry.has_older_graph and _is_for(entry, task))
         follows_branch = self._revision and entry.facts.get("revision") == self._revision
         return bool(follows_branch) and commit not in Revisions(self._name).first_used.values()
 
@@ -108,7 +123,7 @@ class _Checkpoint:
 
         self._check_available()
         log.info(f"Exporting {self._name} into the cache, once")
-        start, bases = time.time_ns(), {}
+        bases = {}
 
         def base_commit(name: str) -> str | None:
             bases[name] = Revisions(name)
@@ -120,9 +135,9 @@ class _Checkpoint:
         folders = []
         for source in export.sources:
             if source.commit is None:
-                patterns = sorted(source.wanted)
-                digests = _digests(source.folder, patterns)
-                _check_unchanged([source.folder / name for name in digests], since=start)
+                patterns, digests = sorted(source.wanted), _digests(source.folder, source.wanted)
+                if changed := source.changed_files():
+                    raise RunError(f"{changed[0]} changed while it was being exported: try again")
                 folders.append({"folder": source.name, "patterns": patterns, "digests": digests})
             elif source.name in bases:
                 bases[source.name].note_use(None, source.commit)
@@ -147,13 +162,11 @@ class _Checkpoint:
                 ) from error
 
 
+def _is_for(entry: Entry, task: str | None) -> bool:
+    return bool(entry.facts["task"] == (task or entry.facts["declared"]))
+
+
 def _digests(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
     """Of the files that match. One that appears later changes the result too."""
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     return {str(file.relative_to(folder)): digest(file) for file in files}
-
-
-def _check_unchanged(files: Iterable[Path], since: int) -> None:
-    for file in files:
-        if since < file.stat().st_ctime_ns <= time.time_ns():
-            raise RunError(f"{file} changed while it was being exported: try again")

@@ -20,7 +20,7 @@ from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.running.tagger import Tagger, model_class
-from onnxruntime_ep_amx.stored.checksums import identity
+from onnxruntime_ep_amx.stored.changes import Fingerprint, fingerprint
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, StrPath
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, Text, special_tokens_warning
@@ -53,7 +53,7 @@ class _Opened(NamedTuple):
     model: Model
     process: int
     folder: Path
-    export: list[int] | None  # Which one the folder held.
+    export: Fingerprint | None  # Which one the folder held.
 
 
 class _Task(Generic[ModelT]):
@@ -381,9 +381,8 @@ class Generator(_Task[LanguageModel]):
             log.warning(f"The model ends the text right after the prompt{hint}")
 
 
-def _export_in(folder: Path) -> list[int] | None:
-    config = folder / CONFIG_FILE
-    return identity(config.stat()) if config.exists() else None
+def _export_in(folder: Path) -> Fingerprint | None:
+    return fingerprint(folder / CONFIG_FILE)
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:

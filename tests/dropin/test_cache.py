@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.dropin import fusing
 from onnxruntime_ep_amx.stored import cache
 from tests.dropin.models import assert_agrees, is_fused, ours, stock
@@ -85,6 +87,19 @@ def test_a_damaged_entry_is_made_again(bert, fusions, name):
     assert is_fused(session)
     assert_agrees(session, stock(bert))
     assert len(fusions) == 1
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_an_older_graph_is_made_again(bert, fusions, monkeypatch, as_bytes):
+    cache.clear()
+    model = bert.read_bytes() if as_bytes else bert
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_native", SimpleNamespace(GRAPH_VERSION=_native.GRAPH_VERSION - 1))
+        ours(model)
+    for _ in range(2):
+        assert_agrees(ours(model), stock(bert))
+    assert len(fusions) == 2
+    assert [entry.graph_version for entry in cache.entries()] == [_native.GRAPH_VERSION]
 
 
 def test_a_refusal_is_remembered(bert, fusions, notices):

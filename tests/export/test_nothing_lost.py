@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_amx.export import export_model
-from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.stored import folder
 from onnxruntime_ep_amx.stored.folder import replacing
 from tests.support.checkpoints import make_checkpoint
@@ -69,12 +69,13 @@ def test_a_foreign_folder_or_the_source_is_never_overwritten(
     for source, output, cause in [
         (classifier, causal, "neither empty nor an exported model"),
         (classifier, causal / "config.json", "is a file"),
-        (classifier, causal / "config.json/below", "Cannot write"),
         (classifier, classifier, "holds the source"),
         (nested, out, "holds the source"),
     ]:
         with pytest.raises(AmxError, match=cause):
             export_model(source, output, fuse=False)
+    with pytest.raises(RunError, match="Cannot write"):
+        export_model(classifier, causal / "config.json/below", fuse=False)
     assert contents(tmp_path) == before
 
 
@@ -116,7 +117,7 @@ def test_a_failed_write_leaves_the_old_model(classifier, tmp_path, out, old, mis
 
 def test_a_full_disk_is_refused_before_writing(classifier, out, old, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    with pytest.raises(AmxError, match=r"No space left .* 0\.1 MB are free"):
+    with pytest.raises(RunError, match=r"No space left .* 0\.1 MB are free"):
         export_model(classifier, out, fuse=False)
     assert contents(out) == old
 
@@ -147,7 +148,7 @@ def test_a_file_system_that_cannot_exchange(classifier, out, old, monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
         os.replace(source, target)  # noqa: PTH105 (stands in for a method of Path)
 
-    with monkeypatch.context() as patch, pytest.raises(AmxError, match="Input/output"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output"):
         patch.setattr(folder.Path, "rename", fail_to_bring_in_the_new)
         export_model(classifier, out, fuse=False)
     assert contents(out) == old
@@ -170,7 +171,7 @@ def test_a_folder_in_a_lower_layer_of_an_image(classifier, tmp_path, out, old, m
     monkeypatch.setattr(os, "rename", cross_device)
 
     replace = os.replace
-    with monkeypatch.context() as patch, pytest.raises(AmxError, match="Cannot write"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Cannot write"):
         patch.setattr(
             os,
             "replace",

@@ -14,14 +14,14 @@ from onnxruntime_ep_amx.generation import sampling
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.sampling import Sampler, most_likely
 from onnxruntime_ep_amx.messages import AmxError, RunError
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 
 LOGITS = np.random.default_rng(0).standard_normal(23, np.float32)
 DRAWS = 4000
 
 
 def draws(count, top_k=None, logits=LOGITS, **options):
-    sampler = Sampler(Options(**options), Description(task="generate", top_k=top_k))
+    sampler = Sampler(Options(**options), Manifest(task="generate", top_k=top_k))
     return [sampler.choose(logits, []) for _ in range(count)]
 
 

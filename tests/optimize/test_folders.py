@@ -11,7 +11,7 @@ from sentence_transformers.base.modules import Dense
 from onnxruntime_ep_amx import Classifier, Embedder
 from onnxruntime_ep_amx.export import export_model
 from onnxruntime_ep_amx.graph_passes import pipeline
-from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.tools import optimize
 from onnxruntime_ep_amx.tools.optimize import optimize_model
@@ -92,7 +92,7 @@ def test_a_stopped_run_leaves_the_last_model_serving(source, tmp_path, monkeypat
         raise stop
 
     monkeypatch.setattr(optimize, "write_manifest", fail)
-    with pytest.raises((KeyboardInterrupt, AmxError)):
+    with pytest.raises((KeyboardInterrupt, RunError)):
         optimize_model(source, out, weights="int8")
     assert contents(out) == before
     assert classifier.predict(["good"]) == predictions

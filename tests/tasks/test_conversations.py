@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, processors
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.encoding import Encoder
 from tests.support.declaring import CHAT_TEMPLATE, CONVERSATION, make_decoder
 from tests.support.reference import load_reference
@@ -38,7 +38,7 @@ def reward_model(checkpoint):
 
 
 def encode(checkpoint, chat, messages, **description):
-    description = Description(task="classify", chat_template=chat, **description)
+    description = Manifest(task="classify", chat_template=chat, **description)
     return Encoder(checkpoint / "tokenizer.json", description).encode([[messages]])[0]
 
 

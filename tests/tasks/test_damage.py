@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.stored import cache, checksums
+from onnxruntime_ep_amx.stored import cache, changes, checksums
 from tests.cli.conftest import cli  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -122,8 +122,7 @@ def test_data_is_on_the_disk_before_its_digest_is_noted(folder, monkeypatch):
 
 @pytest.mark.parametrize(("ctime", "age"), [(10**9 + 1, 10**6), (10**9, 10**9)])
 def test_a_write_within_a_step_of_the_clock_is_seen(folder, monkeypatch, ctime, age):
-    status = SimpleNamespace(st_ino=1, st_size=1, st_mtime_ns=ctime, st_ctime_ns=ctime)
-    monkeypatch.setattr(checksums, "os", SimpleNamespace(**vars(os) | {"fstat": lambda _: status}))
+    monkeypatch.setattr(changes, "fingerprint", lambda _: changes.Fingerprint(1, 1, ctime, ctime))
     monkeypatch.setattr(checksums, "time", SimpleNamespace(time_ns=lambda: ctime + age))
     before = checksums.digest(folder / "model.onnx_data")
     zero_a_block(folder / "model.onnx_data")
@@ -131,7 +130,8 @@ def test_a_write_within_a_step_of_the_clock_is_seen(folder, monkeypatch, ctime, 
 
 
 def test_what_only_a_full_read_finds_is_known_from_then_on(folder, monkeypatch):
-    monkeypatch.setattr(checksums, "identity", lambda status: [status.st_ino])  # A failing disk.
+    unchanging = changes.Fingerprint(1, 1, 1, 1)  # As on a failing disk.
+    monkeypatch.setattr(changes, "fingerprint", lambda _: unchanging)
     start_again(folder)
     zero_a_block(folder / "model.onnx_data")
     let_the_clock_step()

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.encoding import Encoder, LastQuery
 from onnxruntime_ep_amx.text.long_texts import WINDOW
 
@@ -49,13 +49,13 @@ def tokenizers(request, tmp_path_factory):
     reference.pre_tokenizer = pre_tokenizer or reference.pre_tokenizer
     file = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
     reference.save(str(file))
-    return reference, Encoder(file, Description(task="classify", max_tokens=512))
+    return reference, Encoder(file, Manifest(task="classify", max_tokens=512))
 
 
 @pytest.fixture(scope="module")
 def smol(smollm2):
     file = smollm2 / "tokenizer.json"
-    description = Description(task="classify", max_tokens=512, chat_template=ROLES)
+    description = Manifest(task="classify", max_tokens=512, chat_template=ROLES)
     return Tokenizer.from_file(str(file)), Encoder(file, description)
 
 

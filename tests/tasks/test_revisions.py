@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.on_demand import exported_folder
 from onnxruntime_ep_amx.stored import cache
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
@@ -102,6 +103,36 @@ def test_the_first_revision_outlives_upgrades_and_damage(hub, embedders, vectors
     assert vector() == vectors[0]
     shutil.rmtree(entry.folder)
     assert vector() == vectors[0]
+
+
+def lower_graph_version(entry):
+    """As the same release left it before the passes changed. It had another place then."""
+    folder = entry.folder.rename(entry.folder.with_name(f"{entry.folder.name}0"))
+    edit_config(folder, "cached.json", graph_version=_native.GRAPH_VERSION - 1)
+    return folder
+
+
+def test_an_older_graph_is_made_again_at_its_commit(hub, embedders, vectors):
+    first = hub.push(NAME, embedders[0])
+    exported_folder(NAME)
+    older = lower_graph_version(*cache.entries())
+    hub.push(NAME, embedders[1])
+    assert vector() == vectors[0]
+    (entry,) = cache.entries()
+    assert (entry.graph_version, entry.facts["commit"]) == (_native.GRAPH_VERSION, first)
+    assert not older.exists()
+
+
+def test_an_older_graph_serves_while_its_checkpoint_is_gone(
+    hub, embedders, vectors, go_offline, caplog
+):
+    hub.push(NAME, embedders[0])
+    exported_folder(NAME)
+    older = lower_graph_version(*cache.entries())
+    go_offline()
+    assert vector() == vectors[0]
+    assert exported_folder(NAME) == older
+    assert "runs on the graph that it had" in caplog.text
 
 
 def test_an_older_release_leaves_a_newer_ones_entry(hub, embedders, upgrade):

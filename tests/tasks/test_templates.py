@@ -7,7 +7,7 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import (
     QWEN3_EMBEDDING_TEMPLATE,
     QWEN3_RERANKER_INSTRUCTION,
-    Description,
+    Manifest,
 )
 from onnxruntime_ep_amx.text.encoding import Encoder, TextError
 from onnxruntime_ep_amx.text.templates import QWEN3_RERANKER_TEMPLATE
@@ -22,7 +22,7 @@ class Prompt(Encoder):
     """Takes one input at a time."""
 
     def __init__(self, file, template, **description):
-        super().__init__(file, Description(template=template, **description))
+        super().__init__(file, Manifest(template=template, **description))
 
     def one(self, texts, instruction=None):
         return self.encode([texts], instruction)[0]

@@ -19,8 +19,8 @@ from onnxruntime_ep_amx.cli.serve import serve
 from onnxruntime_ep_amx.cli.tag import tag
 from onnxruntime_ep_amx.cli.tune import tune
 from onnxruntime_ep_amx.cli.verify import verify
-from onnxruntime_ep_amx.messages import AmxError, log, log_to_standard_error
-from onnxruntime_ep_amx.tools.terminal import printable
+from onnxruntime_ep_amx.messages import AmxError, RunError, log, log_to_standard_error
+from onnxruntime_ep_amx.terminal import printable
 
 app = typer.Typer(
     help="Small transformers that classify, rerank, embed, tag and generate, fast on CPUs.",
@@ -68,6 +68,6 @@ def main() -> None:
     log_to_standard_error()
     try:
         app(prog_name="ort-amx")
-    except (AmxError, OSError) as error:
+    except (AmxError, RunError, OSError) as error:
         log.error(f"Error: {printable(str(error))}")
         sys.exit(1)

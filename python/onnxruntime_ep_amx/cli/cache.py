@@ -18,7 +18,7 @@ def cache(
     """List the models that were exported or optimized on their first use."""
     from onnxruntime_ep_amx.stored import cache
     from onnxruntime_ep_amx.stored.revisions import Revisions, commit_of
-    from onnxruntime_ep_amx.tools.terminal import print_table
+    from onnxruntime_ep_amx.terminal import print_table
 
     entries = cache.entries()
     if model is not None:

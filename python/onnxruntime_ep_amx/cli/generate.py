@@ -62,7 +62,7 @@ def generate(
 
 def _show(pieces: Iterable[str]) -> None:
     """On a terminal, where a warning must not land in the middle of the reply's line."""
-    from onnxruntime_ep_amx.tools.terminal import printable
+    from onnxruntime_ep_amx.terminal import printable
 
     is_line_open = False
 

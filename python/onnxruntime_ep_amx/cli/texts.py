@@ -18,7 +18,7 @@ from onnxruntime_ep_amx.jobs.run import Destination, Workers, print_lines, run_j
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.jobs.source import Source
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.tools.terminal import print_table, printable
+from onnxruntime_ep_amx.terminal import print_table, printable
 
 
 def score_texts(

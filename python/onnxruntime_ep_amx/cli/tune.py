@@ -10,8 +10,8 @@ def tune(model: Model, revision: Revision = None, threads: Threads = None) -> No
     from onnxruntime_ep_amx.on_demand import exported_folder
     from onnxruntime_ep_amx.running.resources import default_threads
     from onnxruntime_ep_amx.running.runtime import selected_isa
+    from onnxruntime_ep_amx.terminal import print_table
     from onnxruntime_ep_amx.tools import tuning
-    from onnxruntime_ep_amx.tools.terminal import print_table
 
     gemms = track(
         tuning.find_gemms(exported_folder(model, revision=revision)),

@@ -10,7 +10,7 @@ from onnxruntime_ep_amx.messages import log
 from onnxruntime_ep_amx.running.forking import make_fork_safe
 
 from .options import CPU
-from .source import Source
+from .original import Original
 
 Result = TypeVar("Result")
 
@@ -18,8 +18,8 @@ Result = TypeVar("Result")
 class Fallback:
     """Opens the original when it is first needed, since it doubles the memory or more."""
 
-    def __init__(self, name: str, source: Source, options: ort.SessionOptions) -> None:
-        self._name, self._source, self._options = name, source, options
+    def __init__(self, name: str, original: Original, options: ort.SessionOptions) -> None:
+        self._name, self._original, self._options = name, original, options
         self._session: ort.InferenceSession | None = None
         self._lock = threading.Lock()
         self._has_warned = False
@@ -30,7 +30,7 @@ class Fallback:
         if self._session is None:  # Not under the lock, which a forked child may find held.
             with self._lock:
                 self._session = self._session or ort.InferenceSession(
-                    self._source.original(), self._options, [CPU]
+                    self._original.as_given(), self._options, [CPU]
                 )
         result = call(self._session)
         if not self._has_warned:

@@ -13,14 +13,14 @@ from onnxruntime_ep_amx.graph_passes.checks import check_valid
 from onnxruntime_ep_amx.stored.onnx_files import load_model, save_model
 from onnxruntime_ep_amx.tools.optimize import check_against_original
 
-from .source import Source
+from .original import Original
 
 
 class _Refusal(Exception):
     """A fault of the graph, which another try would meet again."""
 
 
-def write_fused(source: Source, folder: Path, pad_id: int | None) -> dict[str, Any]:
+def write_fused(source: Original, folder: Path, pad_id: int | None) -> dict[str, Any]:
     """Write the fused graph and return its `notes`, or write nothing and return the `refusal`."""
     if source.path:
         original = load_model(source.path)

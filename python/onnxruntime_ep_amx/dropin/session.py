@@ -28,7 +28,7 @@ from .options import (
     our_options,
     silence,
 )
-from .source import Source
+from .original import Original
 
 Stock = ort.InferenceSession
 
@@ -53,7 +53,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         make_fork_safe(self)
         # Private names are mangled, as `accelerate` mixes this class into other libraries' own.
         self.__given = (path_or_bytes, sess_options, kwargs)
-        self.__original: Fallback | None = None
+        self.__fallback: Fallback | None = None
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         name = os.fsdecode(path_or_bytes) if is_path else "A model given as bytes"
         if is_path and Path(name).name in (MODEL_FILE, READOUT_FILE):
@@ -76,13 +76,13 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def __open_faster(self, name: str) -> None:
         model, options, keywords = self.__given
         check_replaceable(options, keywords)
-        source = Source(model)
-        check_weights_kept(options, source.outline.initializers)
+        original = Original(model)
+        check_weights_kept(options, original.outline.initializers)
         log_notices()
-        if source.outline.is_fused:
+        if original.outline.is_fused:
             self.__open_fused(model)
-            if source.outline.lacks_padding:
-                folder = source.path.parent if source.path else "FOLDER"
+            if original.outline.lacks_padding:
+                folder = original.path.parent if original.path else "FOLDER"
                 warn_once(
                     f"{name} is from an earlier `optimize`, and gives zeros where the mask is 0. "
                     "A caller that reads those places, as ColBERT and question answering do, gets "
@@ -90,11 +90,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 )
             return
         try:
-            self.__open_fused(fused_graph(source, name))
+            self.__open_fused(fused_graph(original, name))
         except Exception as error:
             reason = str(error)
         else:
-            self.__original = Fallback(name, source, copy_of(options))
+            self.__fallback = Fallback(name, original, copy_of(options))
             log.info(f"{name} runs fused.")
             return
         if self.__open_on_provider(reason):
@@ -175,12 +175,12 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         run_options: Any = None,
     ) -> None:
         # `finish` must not refer to `self`: a session cannot be freed by one of its own threads.
-        original = self.__original
+        fallback = self.__fallback
 
         def finish(outputs: Any, data: Any, error: str) -> None:
-            if error and original and not _is_terminated(run_options):
+            if error and fallback and not _is_terminated(run_options):
                 try:
-                    outputs = original.run(
+                    outputs = fallback.run(
                         lambda s: s.run(output_names, input_feed, run_options), error
                     )
                     error = ""
@@ -199,10 +199,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         try:
             return call(self)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            if self.__original is None or _is_terminated(run_options):
+            if self.__fallback is None or _is_terminated(run_options):
                 raise
             refusal = str(error)
-        return self.__original.run(on_original or call, refusal)
+        return self.__fallback.run(on_original or call, refusal)
 
 
 def _is_terminated(run_options: ort.RunOptions | None) -> bool:

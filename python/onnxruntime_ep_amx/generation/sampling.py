@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.messages import RunError
 from onnxruntime_ep_amx.running.scores import Floats
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 
 Setting = TypeVar("Setting")
 
@@ -24,7 +24,7 @@ _BLOCK = 512
 class Sampler:
     """Each reply has its own, so its random numbers depend on nothing but its seed and logits."""
 
-    def __init__(self, options: Options, checkpoint: Description) -> None:
+    def __init__(self, options: Options, checkpoint: Manifest) -> None:
         self._options, self._suppressed = options, checkpoint.suppress_tokens
         self._top_k = given_or(options.top_k, checkpoint.top_k)
         self._min_p = given_or(options.min_p, checkpoint.min_p)

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from onnxruntime_ep_amx.jobs.formats import Format, content_suffix, input_format
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.tools.terminal import printable
+from onnxruntime_ep_amx.terminal import printable
 
 Partition = Mapping[str, str | int | None]
 

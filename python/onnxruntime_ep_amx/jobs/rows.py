@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.tools.terminal import printable
+from onnxruntime_ep_amx.terminal import printable
 
 MAX_ROW_CHARACTERS = 16 << 20
 

@@ -23,7 +23,7 @@ from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output, output_form
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.stored.checksums import digest
-from onnxruntime_ep_amx.tools.terminal import printable
+from onnxruntime_ep_amx.terminal import printable
 
 if TYPE_CHECKING:
     from onnxruntime_ep_amx.jobs.parquet_output import ParquetOutput

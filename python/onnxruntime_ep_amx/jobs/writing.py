@@ -1,6 +1,5 @@
 """An output file that grows a window at a time, and that an interrupted job can continue."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ from onnxruntime_ep_amx.jobs.formats import Format, format_of
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.messages import AmxError, RunError, log
 from onnxruntime_ep_amx.stored.folder import read_json
+from onnxruntime_ep_amx.stored.locking import locked
 
 RECORD_VERSION = 3  # Version 1 has no number.
 # Where results are written again for a version, until a record of that version is saved.
@@ -28,22 +28,12 @@ def output_format(path: Path) -> Format:
 
 @contextmanager
 def open_output(path: Path, resume: bool) -> Iterator["OutputFile"]:
-    """Refuses a second writer. The kernel holds the lock, so it ends with its process."""
-    lock = _beside(path.resolve(), "lock")
+    """Refuses a second writer."""
     try:
-        with lock.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # A job that has just ended may have deleted the file that was opened.
-                is_ours = os.path.samestat(os.fstat(file.fileno()), lock.stat())
-            except (BlockingIOError, FileNotFoundError):
-                is_ours = False
-            if not is_ours:
-                raise AmxError(f"Another job is writing {path}")
-            try:
-                yield OutputFile(path, resume)
-            finally:
-                lock.unlink(missing_ok=True)
+        lock = _beside(path.resolve(), "lock")
+        lock.parent.stat()  # The lock would make a folder whose name was mistyped.
+        with locked(lock, busy=f"Another job is writing {path}"):
+            yield OutputFile(path, resume)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror or error}") from error
 

@@ -24,11 +24,10 @@ from onnxruntime_ep_amx.serving.limits import Refusal
 from onnxruntime_ep_amx.serving.sharing import Sharing
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import WEIGHTS_FILE, StrPath, read_manifest
-from onnxruntime_ep_amx.stored.manifest import Task
 from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.text.spellings import Spellings
 
-TASKS = get_args(Task)
+TASKS = get_args(str)
 ZERO_SHOT = "classify by given labels, as one that generates can"
 
 _ARGUMENT = re.compile(rf"(?:([\w./:-]+)=)?(?:({'|'.join(TASKS)}):)?(.*)", re.DOTALL)

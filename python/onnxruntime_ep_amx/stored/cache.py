@@ -4,33 +4,43 @@ An entry is whole while its files have the digests that its record names. Making
 so that of several processes one works and the others wait.
 """
 
-import fcntl
 import functools
 import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError, RunError, log
+from onnxruntime_ep_amx.stored import locking
 from onnxruntime_ep_amx.stored.checksums import digest, forget_digest
 from onnxruntime_ep_amx.stored.folder import read_json
 from onnxruntime_ep_amx.stored.notes import NOTES as NOTES
 from onnxruntime_ep_amx.stored.notes import cache_folder as cache_folder
 from onnxruntime_ep_amx.stored.notes import key_digest
+from onnxruntime_ep_amx.stored.validation import parse
 
 _RECORD = "cached.json"
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     folder: Path
     name: str  # What it was made from.
     facts: dict[str, Any]  # Whatever its maker wants to know later.
-    release: str  # That made it. Empty for 0.2.0, whose records name none.
-    digests: dict[str, str]
+    release: str = ""  # That made it. The records of 0.2.0 have none of these three.
+    graph_version: int = 0
+    digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def has_older_graph(self) -> bool:
+        """It runs, and one that is made today would run faster."""
+        return self.graph_version < _native.GRAPH_VERSION
 
     @property
     def size(self) -> int:
@@ -38,7 +48,8 @@ class Entry(NamedTuple):
 
     def is_usable(self) -> bool:
         """Each release has entries of its own, since it may correct what an earlier one made."""
-        return self.release == _release() and self.is_whole()
+        is_known = self.release == _release() and self.graph_version <= _native.GRAPH_VERSION
+        return is_known and self.is_whole()
 
     def is_whole(self) -> bool:
         try:
@@ -59,11 +70,12 @@ def cached(
     A new entry takes the place of others of its name: those of earlier releases, those that are
     damaged, and those for which `is_superseded` holds.
     """
-    folder = place_for(name, [_release(), key])
+    folder = place_for(name, [_release(), _native.GRAPH_VERSION, key])
 
     def good_entry() -> Entry | None:
         entry = _read(folder)
-        return entry if entry and entry.is_usable() and is_current(entry) else None
+        is_good = entry and not entry.has_older_graph and entry.is_usable() and is_current(entry)
+        return entry if is_good else None
 
     if entry := good_entry():
         return entry
@@ -108,15 +120,11 @@ def clear() -> None:
 
 @contextmanager
 def locked(place: Path) -> Iterator[None]:
-    """The lock's file stays: were it deleted, two processes could each lock one of that name."""
+    """The lock's file stays, and tells `clear` of an entry that has no record."""
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
-        with place.with_name(f".{place.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:  # Closing would not release it while a forked child lives.
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        with locking.locked(place.with_name(f".{place.name}.lock")):
+            yield
     except OSError as error:
         raise RunError(f"Cannot write to the cache (XDG_CACHE_HOME moves it): {error}") from error
 
@@ -129,22 +137,19 @@ def _make(folder: Path, name: str, make: Callable[[Path], dict[str, Any]]) -> En
         facts = make(folder)
         folder.mkdir(exist_ok=True)
         digests = {file.name: digest(file) for file in sorted(folder.iterdir())}
-        record = {"name": name, "facts": facts, "release": _release(), "digests": digests}
+        made_by = {"release": _release(), "graph_version": _native.GRAPH_VERSION}
+        record: dict[str, Any] = {"name": name, "facts": facts, "digests": digests, **made_by}
         (folder / _RECORD).write_text(json.dumps(record))
     except BaseException:
         _delete(folder)  # A disk that this has filled is given back its space.
         raise
-    return Entry(folder, name, facts, _release(), digests)
+    return Entry(folder, **record)
 
 
 def _read(folder: Path) -> Entry | None:
     try:
-        record = read_json(folder / _RECORD)
-        release, digests = str(record.get("release", "")), {}
-        if release == _release():
-            digests = dict(record["digests"])
-        return Entry(folder, record["name"], dict(record["facts"]), release, digests)
-    except (AmxError, KeyError, TypeError, ValueError):
+        return parse(Entry, read_json(folder / _RECORD), _RECORD, folder=folder)
+    except AmxError:
         return None
 
 

@@ -1,7 +1,7 @@
 """Whether a file has changed or is damaged, by its SHA-256.
 
-Hashing a model takes as long as opening it. So a digest is noted with what `stat` says of its
-file, and holds until that changes: a file is read once after each write or copy.
+Hashing a model takes as long as opening it. So a digest is noted with its file's fingerprint,
+and holds until that changes: a file is read once after each write or copy.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.changes import WatchedFile
 from onnxruntime_ep_amx.stored.folder import (
     MODEL_FILE,
     READOUT_FILE,
@@ -59,42 +60,29 @@ def check_weights(folder: StrPath, *, reread: bool = False) -> bool:
     return bool(stored)
 
 
-def digest(file: Path, *, reread: bool = False) -> str:
-    with file.absolute().open("rb") as opened:
-        return digest_of_opened(opened, reread=reread)
-
-
-def digest_of_opened(opened: BufferedReader, *, reread: bool = False) -> str:
-    """For a file that was opened by its absolute path, even if it has lost that name since."""
-    key, status = os.fspath(opened.name), os.fstat(opened.fileno())
+def digest(file: Path | WatchedFile, *, reread: bool = False) -> str:
+    watched = WatchedFile(file) if isinstance(file, Path) else file
+    key, now = str(watched.path), watched.fingerprint()
     note = _notes_of_process.get(key)
-    if not note or note[0] != identity(status):
+    if not note or note[0] != list(now):
         note = read_note(key)
-    if note and note[0] == identity(status) and not reread:
+    if note and note[0] == list(now) and not reread:
         return str(note[1])
 
-    step = _STEP_NS if status.st_ctime_ns % 10**9 else _COARSE_STEP_NS
-    is_settled = time.time_ns() - status.st_ctime_ns >= step
-    found = _sha256(opened)
+    step = _STEP_NS if now.ctime_ns % 10**9 else _COARSE_STEP_NS
+    is_settled = time.time_ns() - now.ctime_ns >= step
+    found = _sha256(watched.opened)
     if is_settled:
-        _notes_of_process[key] = [identity(status), found]
+        _notes_of_process[key] = [list(now), found]
         # Or else a power cut could leave the note and the file's times, but not its data.
         with suppress(OSError):  # A read-only file system may refuse, and has nothing to lose.
-            os.fsync(opened)
+            os.fsync(watched.opened)
         write_note(key, _notes_of_process[key])
     return found
 
 
 def forget_digest(file: Path) -> None:
     delete_note(str(file.absolute()))
-
-
-def identity(status: os.stat_result) -> list[int]:
-    """A program can put back a file's size and mtime after writing to it, but not its ctime.
-
-    The device is left out, as its number may change with each mount.
-    """
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _sha256(opened: BufferedReader) -> str:

@@ -3,16 +3,16 @@
 import ctypes
 import dataclasses
 import errno
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from onnxruntime_ep_amx.messages import AmxError, RunError
+from onnxruntime_ep_amx.stored.locking import locked
 from onnxruntime_ep_amx.stored.manifest import Manifest, parse_manifest
 
 MANIFEST_KEY = "onnxruntime_ep_amx"
@@ -106,8 +106,7 @@ def replacing(output_dir: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[
             staged.mkdir()
             yield staged
             for path in (*staged.iterdir(), staged):
-                with _opened(path) as descriptor:
-                    os.fsync(descriptor)
+                _sync(path)
             if target.exists():
                 _check_replaceable(target, sources)  # Writing may have taken minutes.
                 _link_users_files(target, staged)
@@ -140,11 +139,10 @@ def is_exported(folder: StrPath) -> bool:
         return False
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -154,23 +152,22 @@ def _workspace(target: Path) -> Iterator[Path]:
     """A locked folder beside the target. Its name is fixed, so a killed run's is cleared."""
     workspace = target.with_name(f".{target.name}.ort-amx-partial")
     workspace.mkdir(parents=True, exist_ok=True)
-    with _opened(workspace) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise AmxError(f"Another process is writing {target}") from None
-        try:
-            _clear(workspace, target)
-            yield workspace
-        finally:
-            _clear(workspace, target)
+    try:
+        with locked(workspace / "lock", busy=f"Another process is writing {target}"):
+            try:
+                _clear(workspace, target)
+                yield workspace
+            finally:
+                _clear(workspace, target)
+    finally:
+        with suppress(OSError):  # Another process holds it.
             workspace.rmdir()
 
 
 def _clear(workspace: Path, target: Path) -> None:
     if (workspace / "old").exists() and not target.exists():  # Stopped between two renames.
         (workspace / "old").rename(target)
-    for leftover in workspace.iterdir():
+    for leftover in filter(Path.is_dir, workspace.iterdir()):
         shutil.rmtree(leftover)
 
 

@@ -1,12 +1,11 @@
 """What a model means and how its folder was made. docs/format.md describes each field."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal
 
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.validation import parse
 
 FORMAT_VERSION = 4
 DEFAULT_MAX_TOKENS = 512  # Formats 1 to 3 cut there, unless told otherwise.
@@ -17,16 +16,15 @@ QWEN3_RERANKER_INSTRUCTION = (
     "Given a web search query, retrieve relevant passages that answer the query"
 )
 
-Task = Literal["classify", "rerank", "embed", "tag", "generate"]
 Side = Literal["right", "left"]
 ScoreFunction = Literal["softmax", "sigmoid", "tanh", "identity"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class Manifest:
     """All that stands between a text and its result, but for the tokenizer and the graph."""
 
-    task: Task
+    task: str
     causal: bool = True
 
     template: str | None = None
@@ -65,12 +63,12 @@ class Description:
     top_p: float | None = None
     max_new_tokens: int | None = None
 
+    # What only one task reads, in a dataclass of its own, through `validation.parse`.
+    settings: dict[str, Any] = field(default_factory=dict)
+
     # What did not come from the checkpoint. `verify` tells its reference nothing else.
     overrides: dict[str, Any] = field(default_factory=dict)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Manifest(Description):
     format_version: int = FORMAT_VERSION
     weights: str = "bf16"
     fused: bool = True
@@ -88,24 +86,17 @@ def parse_manifest(stored: Mapping[str, Any], config: Mapping[str, Any], folder:
             f"{folder} has format version {version}, and this release reads up to version "
             f"{FORMAT_VERSION}: upgrade onnxruntime-ep-amx, or export the model again"
         )
-    if "task" not in stored:
-        raise AmxError(f"The manifest of {folder} has no task")
     if version == 1:
         stored = _from_format_1(stored, config)
-    # Fields that a later release adds within one format version are safe to ignore.
-    types = {each.name: each.type for each in dataclasses.fields(Manifest) if each.name in stored}
-    for name, kind in types.items():
-        if not has_type(stored[name], kind):
-            raise AmxError(f"The manifest of {folder} has a bad {name}")
-    return Manifest(**{name: stored[name] for name in types})
+    return parse(Manifest, stored, f"The manifest of {folder}")
 
 
 def _from_format_1(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Spells out what the release that wrote format 1 assumed when it ran a model."""
-    embeds = stored["task"] == "embed"
+    embeds, reranks = (stored.get("task") == task for task in ("embed", "rerank"))
     assumed: dict[str, Any] = {
         "template": stored.get("template") or (QWEN3_EMBEDDING_TEMPLATE if embeds else None),
-        "default_instruction": QWEN3_RERANKER_INSTRUCTION if stored["task"] == "rerank" else None,
+        "default_instruction": QWEN3_RERANKER_INSTRUCTION if reranks else None,
         "pooling": ["lasttoken"] if embeds else [],
     }
     length = stored.get("max_tokens", DEFAULT_MAX_TOKENS)
@@ -135,16 +126,3 @@ def pipeline_score_function(problem_type: object, labels: int) -> ScoreFunction:
     if problem_type == "regression":
         return "identity"
     return "sigmoid" if problem_type == "multi_label_classification" or labels == 1 else "softmax"
-
-
-def has_type(value: object, kind: Any) -> bool:
-    """Whether a value that was read from JSON fits an annotation."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return any(has_type(value, argument) for argument in arguments)
-    if origin is Literal:
-        return value in arguments
-    if origin in (list, dict) and isinstance(value, list | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return type(value) is origin and all(has_type(item, arguments[-1]) for item in items)
-    return kind is Any or type(value) is kind

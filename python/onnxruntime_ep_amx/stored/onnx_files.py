@@ -9,7 +9,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE, READOUT_FILE, WEIGHTS_FILE, StrPath
 
 PAGE_BYTES = 4096
@@ -33,7 +33,7 @@ def save_model(model: ir.Model, folder: Path) -> Path:
     needed = sum(tensor.nbytes for tensor in _tensors(model) if tensor is not None)
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise AmxError(
+        raise RunError(
             f"No space left on the disk: the model needs {needed / 1e6:,.1f} MB, "
             f"and {free / 1e6:,.1f} MB are free"
         )

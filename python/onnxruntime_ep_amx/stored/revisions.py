@@ -9,16 +9,24 @@ import os
 import re
 import secrets
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored import cache
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, read_json, read_manifest
-from onnxruntime_ep_amx.stored.manifest import has_type
+from onnxruntime_ep_amx.stored.validation import parse
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _HUB_TIMEOUT_SECONDS = 10
 _NO_TASK = ""
+
+
+@dataclass(frozen=True)
+class _Record:
+    # By the task that was asked for: 0.2.0 looked the name up again for each.
+    first_used: dict[str, str] = field(default_factory=dict)
+    branches: dict[str, str] = field(default_factory=dict)  # And tags: where each was last seen.
 
 
 class Revisions:
@@ -27,9 +35,8 @@ class Revisions:
     def __init__(self, name: str) -> None:
         self._name = name
         self._file = cache.place_for(name, ["revisions", name]).with_suffix(".json")
-        # By the task that was asked for: 0.2.0 looked the name up again for each.
-        self.first_used = self._read("first_used")
-        self._branches = self._read("branches")  # And tags: where each was last seen.
+        record = self._read()
+        self.first_used, self._branches = record.first_used, record.branches
         if not self.first_used and (of_entries := self._of_entries()):
             self.first_used = of_entries
             self._write()
@@ -82,12 +89,14 @@ class Revisions:
                     uses.append(((entry.folder / CONFIG_FILE).stat().st_mtime_ns, task, commit))
         return {task: commit for _, task, commit in sorted(uses)}
 
-    def _read(self, key: str) -> dict[str, str]:
+    def _read(self) -> _Record:
         with suppress(AmxError):
-            commits = read_json(self._file).get(key, {})
-            if has_type(commits, dict[str, str]) and all(map(_COMMIT.fullmatch, commits.values())):
-                return dict(commits)
-        return {}
+            record = parse(_Record, read_json(self._file), self._file.name)
+            if all(
+                map(_COMMIT.fullmatch, [*record.first_used.values(), *record.branches.values()])
+            ):
+                return record
+        return _Record()
 
     def _write(self) -> None:
         record = {"name": self._name, "first_used": self.first_used, "branches": self._branches}

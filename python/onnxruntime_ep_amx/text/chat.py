@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, TypeGuard
 
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.tokenizing import CUT_WORD_TOKENS, TextTokenizer
 
 Message = Mapping[str, Any]
@@ -26,11 +26,11 @@ def is_conversation(item: object) -> TypeGuard[Conversation]:
 
 
 class Chat:
-    def __init__(self, description: Description, tokenizer: TextTokenizer) -> None:
-        self._description, self._tokenizer = description, tokenizer
+    def __init__(self, manifest: Manifest, tokenizer: TextTokenizer) -> None:
+        self._manifest, self._tokenizer = manifest, tokenizer
 
     def message(self, role: str, text: str) -> Message:
-        structured = self._description.message_format == "structured"
+        structured = self._manifest.message_format == "structured"
         return {"role": role, "content": [{"type": "text", "text": text}] if structured else text}
 
     def render(self, messages: Conversation) -> str:
@@ -43,7 +43,7 @@ class Chat:
         render = self._render
         given = [{key: item for key, item in each.items() if item is not None} for each in messages]
         try:
-            formatted = render(messages=self._escape(given), **self._description.chat_variables)
+            formatted = render(messages=self._escape(given), **self._manifest.chat_variables)
         except Exception as error:  # A template is a program, and can raise anything.
             raise AmxError(f"The chat template refuses this conversation: {error}") from error
         return _ESCAPED.sub(lambda match: chr(int(match[1])), self._tokenizer.mark(formatted))
@@ -63,7 +63,7 @@ class Chat:
             ]
             for filler in ("0", "1 2 3 4")
         )
-        most = self._description.max_tokens + CUT_WORD_TOKENS
+        most = self._manifest.max_tokens + CUT_WORD_TOKENS
         endings = [self._tokenizer.clip(self.render(each), most, "left") for each in emptied]
         one, other = self._tokenizer.ids(endings)
         pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
@@ -72,14 +72,14 @@ class Chat:
 
     @cached_property
     def _render(self) -> Callable[..., str]:
-        if self._description.chat_template is None:
+        if self._manifest.chat_template is None:
             raise AmxError(
                 "This model takes no conversation: its checkpoint has no chat template, or it was "
                 "exported by an earlier release"
             )
         from onnxruntime_ep_amx.text.jinja import compile_chat_template  # Few callers need Jinja.
 
-        return compile_chat_template(self._description.chat_template)
+        return compile_chat_template(self._manifest.chat_template)
 
     @cached_property
     def _beginnings(self) -> tuple[str, ...]:

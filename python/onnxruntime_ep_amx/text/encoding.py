@@ -1,4 +1,4 @@
-"""Inputs to token ids, as a model's description lays them out.
+"""Inputs to token ids, as a model's manifest lays them out.
 
 An input takes one of three layouts. In a template, the texts are cut so that it stays whole. As
 messages of a chat template, or else bare in the tokenizer's frame, the ids are cut, as the
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.text.chat import Chat, Conversation, is_conversation
 from onnxruntime_ep_amx.text.long_texts import TokenCount
 from onnxruntime_ep_amx.text.templates import FORMS, Template
@@ -98,33 +98,33 @@ class Encoder:
     """Many threads may use one."""
 
     def __init__(
-        self, tokenizer_file: Path, description: Description, *, special_tokens: bool = False
+        self, tokenizer_file: Path, manifest: Manifest, *, special_tokens: bool = False
     ) -> None:
         self._special_tokens = special_tokens
         self.tokenizer = TextTokenizer(
             load_tokenizer(tokenizer_file),
             special_tokens=special_tokens,
-            never_special=description.split_special_tokens,
+            never_special=manifest.split_special_tokens,
         )
-        self._follow(description)
+        self._follow(manifest)
 
     def varied(self, **changes: Any) -> Self:
-        """With another description, and the same tokenizer, which is slow to load and large."""
+        """With another manifest, and the same tokenizer, which is slow to load and large."""
         other = copy.copy(self)
-        other._follow(replace(self._description, **changes))
+        other._follow(replace(self._manifest, **changes))
         return other
 
-    def _follow(self, description: Description) -> None:
-        if description.max_tokens < 1:
-            raise AmxError(f"max_tokens must be at least 1, not {description.max_tokens}")
-        self._description = description
-        self._max_tokens, self._side = description.max_tokens, description.truncation_side
-        self._chat = Chat(description, self.tokenizer)
+    def _follow(self, manifest: Manifest) -> None:
+        if manifest.max_tokens < 1:
+            raise AmxError(f"max_tokens must be at least 1, not {manifest.max_tokens}")
+        self._manifest = manifest
+        self._max_tokens, self._side = manifest.max_tokens, manifest.truncation_side
+        self._chat = Chat(manifest, self.tokenizer)
         self._cutter = TextCutter(self.tokenizer, self._max_tokens, self._side)
         self._template = None
-        forms = FORMS[description.task]
-        if description.template is not None:
-            self._template = Template(self.tokenizer.mark(description.template), description.task)
+        forms = FORMS[manifest.task]
+        if manifest.template is not None:
+            self._template = Template(self.tokenizer.mark(manifest.template), manifest.task)
             forms = [self._template.fields]
         self._counts = [len(form) for form in forms]
         self.fixed_start()  # Refuses a template that leaves no room for a text.
@@ -159,15 +159,15 @@ class Encoder:
     @property
     def needs_instruction(self) -> bool:
         takes_one = self._template is not None and self._template.takes_instruction
-        return takes_one and self._description.task == "classify"
+        return takes_one and self._manifest.task == "classify"
 
     @property
     def repeats_query(self) -> bool:
         """Whether a query is laid out in one string with each document, and read again there."""
-        return bool(self._template or self._description.message_format)
+        return bool(self._template or self._manifest.message_format)
 
     def _layout(self, instruction: str | None, prompt_name: str | None) -> _Layout:
-        description, template = self._description, self._template
+        manifest, template = self._manifest, self._template
         if not isinstance(instruction, str | None):
             raise AmxError(f"An instruction must be a string, not {type(instruction).__name__}")
         if instruction is not None and prompt_name is not None:
@@ -176,12 +176,12 @@ class Encoder:
         if template and template.takes_instruction:
             if instruction is None and self.needs_instruction:
                 raise AmxError("This model's template holds {instruction}: give an instruction")
-            if instruction is None and description.task == "embed":
+            if instruction is None and manifest.task == "embed":
                 template = None  # An embedder instructs its queries only: documents go in bare.
-            instruction = description.default_instruction if instruction is None else instruction
+            instruction = manifest.default_instruction if instruction is None else instruction
         elif instruction is not None:
-            takes_prompt = description.task == "embed" or description.prompts
-            if template or not (takes_prompt or description.message_format):
+            takes_prompt = manifest.task == "embed" or manifest.prompts
+            if template or not (takes_prompt or manifest.message_format):
                 raise AmxError("This model takes no instruction: its template has no {instruction}")
             prompt = valid_unicode(instruction)
         if template:
@@ -193,12 +193,12 @@ class Encoder:
             instruction = instruction and self.tokenizer.clip(instruction, limit, "right")
             return _Layout(template, instruction, prompt="", unpooled=0)
         if instruction is None:  # The checkpoint's own prompt may spell special tokens.
-            prompt = prompt if description.message_format else self.tokenizer.mark(prompt)
+            prompt = prompt if manifest.message_format else self.tokenizer.mark(prompt)
         return _Layout(None, None, prompt, self._unpooled(prompt, instruction))
 
     def _named_prompt(self, name: str | None) -> str:
-        prompts = self._description.prompts
-        name = self._description.default_prompt_name if name is None else name
+        prompts = self._manifest.prompts
+        name = self._manifest.default_prompt_name if name is None else name
         if name is not None and name not in prompts:
             known = f"only {', '.join(prompts)}" if prompts else "nor any other"
             raise AmxError(f"This model has no prompt named {name!r}, {known}")
@@ -213,7 +213,7 @@ class Encoder:
             raise no_room(self._max_tokens)
         # sentence-transformers leaves out the opening token too, and a last special one never.
         closed = frame.closing or self.tokenizer.unmark(ids[-1:]) != ids[-1:]
-        return 0 if self._description.include_prompt else frame.size + len(ids) - bool(closed)
+        return 0 if self._manifest.include_prompt else frame.size + len(ids) - bool(closed)
 
     def _encode_some(
         self, inputs: list[Input], layout: _Layout, query: LastQuery, first: int
@@ -242,7 +242,7 @@ class Encoder:
             elif not isinstance(item, str):
                 kind = type(item).__name__
                 raise AmxError(f"A text must be a string or a list of messages, not {kind}")
-        is_chat = self._description.message_format or conversations == len(items) == 1
+        is_chat = self._manifest.message_format or conversations == len(items) == 1
         if is_chat and not layout.template:
             return self._draft_messages(items, layout.prompt, query)
 
@@ -302,7 +302,7 @@ class Encoder:
                 raise no_room(self._max_tokens)
             is_longer = len(ids) == 2 and self._first_is_longer(draft.texts, ids, room)
             ids = cut_ids(ids, room, self._side, first_is_longer=is_longer)
-        typed = self._description.token_types and len(ids) == 2
+        typed = self._manifest.token_types and len(ids) == 2
         type_ids = frame.type_ids(ids) if typed else None
         return Encoded(
             frame.around(ids), truncated, draft.spells_special, type_ids, layout.unpooled
@@ -322,7 +322,7 @@ class Encoder:
 
     def _finish_messages(self, messages: Conversation, ids: list[int], spells: bool) -> Encoded:
         (kept,) = cut_ids([self.tokenizer.unmark(ids)], self._max_tokens, self._side)
-        if self._description.keep_chat_suffix and len(kept) == self._max_tokens:
+        if self._manifest.keep_chat_suffix and len(kept) == self._max_tokens:
             suffix = self._chat.suffix(messages)[-len(kept) :]
             kept[len(kept) - len(suffix) :] = suffix
         return Encoded(kept, len(ids) > len(kept), spells)

@@ -28,7 +28,7 @@ from onnxruntime_ep_amx.stored.folder import (
     replacing,
     whole_graph,
 )
-from onnxruntime_ep_amx.stored.manifest import Description
+from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.stored.onnx_files import (
     find_model,
     interface,
@@ -77,7 +77,7 @@ def optimize_model(
             manifest = read_manifest(home)
             # Fusing mends nothing, so the new folder must not pass for a newer export.
             version = max(manifest.format_version, LAST_OUTDATED_FORMAT)
-            description: Description = replace(manifest, format_version=version)
+            description: Manifest = replace(manifest, format_version=version)
             copy_tokenizer(home, staged)
         else:
             described = describe_graph(original, home, config, max_length)

@@ -15,11 +15,11 @@ from onnxruntime_ep_amx.running.resources import default_threads
 from onnxruntime_ep_amx.running.runtime import selected_isa
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.onnx_files import find_model, load_model
+from onnxruntime_ep_amx.terminal import print_table, printable
 from onnxruntime_ep_amx.tools.inspection.costs import AttentionMask, Cost, total_costs
 from onnxruntime_ep_amx.tools.inspection.inputs import make_inputs
 from onnxruntime_ep_amx.tools.inspection.roofline import Roofline, measure_roofline
 from onnxruntime_ep_amx.tools.inspection.session import Placement, RecordedSession
-from onnxruntime_ep_amx.tools.terminal import print_table, printable
 
 
 def print_inspection(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from onnxruntime_ep_amx._native import DOMAIN
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.provider import PROVIDER, session_options
-from onnxruntime_ep_amx.tools.terminal import printable
+from onnxruntime_ep_amx.terminal import printable
 
 MOST_RUNS = 10
 ENOUGH_SECONDS = 2

@@ -5,7 +5,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxruntime_ep_amx.tools.terminal import print_table
+from onnxruntime_ep_amx.terminal import print_table
 from onnxruntime_ep_amx.tools.verify.comparison import Comparison, Side, tokenized_differently
 from onnxruntime_ep_amx.tools.verify.reference import REPLY_TOKENS
 from onnxruntime_ep_amx.tools.verify.replies import ReplyComparison

@@ -5,13 +5,13 @@ Hashing and parsing a model take as long as opening it, so both results are kept
 
 import hashlib
 import os
-import weakref
 from pathlib import Path
 from typing import NamedTuple
 
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError, RunError
-from onnxruntime_ep_amx.stored.checksums import digest, digest_of_opened, identity
+from onnxruntime_ep_amx.stored.changes import WatchedFile
+from onnxruntime_ep_amx.stored.checksums import digest
 from onnxruntime_ep_amx.stored.notes import remembered
 from onnxruntime_ep_amx.stored.pad_id import pad_id_files, read_pad_id
 
@@ -25,17 +25,17 @@ class Outline(NamedTuple):
     lacks_padding: bool  # Where an earlier release's `optimize` has left zeros.
 
 
-class Source:
+class Original:
     def __init__(self, model: str | bytes | os.PathLike[str]) -> None:
-        self._model = given = model if isinstance(model, bytes) else _File(Path(model).absolute())
+        self._model = given = model if isinstance(model, bytes) else _watched(Path(model))
         self.path = None if isinstance(given, bytes) else given.path
-        self._digest = _sha256(given) if isinstance(given, bytes) else given.digest()
+        self._digest = _sha256(given) if isinstance(given, bytes) else digest(given)
         self.outline = Outline(*remembered([self._digest, Outline._fields], self._read_outline))
         names = self.outline.external_files
-        self._weights = [_File(self.path.parent / name) for name in names] if self.path else []
+        self._weights = [_watched(self.path.parent / name) for name in names] if self.path else []
 
     def digests(self) -> list[str]:
-        return [self._digest, *(file.digest() for file in self._weights)]
+        return [self._digest, *map(digest, self._weights)]
 
     def pad_id(self) -> int | None:
         files = pad_id_files(self.path) if self.path else []
@@ -46,13 +46,13 @@ class Source:
         pad_id: int | None = remembered(key, lambda: [read_pad_id(files)])[0]
         return pad_id
 
-    def is_unchanged(self) -> bool:
+    def has_changed(self) -> bool:
         files = [self._model, *self._weights]
-        return all(file.is_unchanged() for file in files if isinstance(file, _File))
+        return any(file.has_changed() for file in files if isinstance(file, WatchedFile))
 
-    def original(self) -> Path | bytes:
+    def as_given(self) -> Path | bytes:
         """The model as it was when it was given, even if its file has been replaced or deleted."""
-        if self.path and self.is_unchanged():
+        if self.path and not self.has_changed():
             return self.path
         if self._weights:
             raise RunError(f"{self.path} or its weights have changed since they were opened")
@@ -90,26 +90,10 @@ class Source:
         )
 
 
-class _File:
-    """A file that is held open, and so outlives its name."""
-
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise AmxError(f"{path} is not a file")
-        self.path = path
-        self._file = path.open("rb")
-        weakref.finalize(self, self._file.close)
-        self._status = os.fstat(self._file.fileno())
-
-    def read(self) -> bytes:
-        # A forked process shares the file's position, so that is not used.
-        return os.pread(self._file.fileno(), self._status.st_size, 0)
-
-    def digest(self) -> str:
-        return digest_of_opened(self._file)
-
-    def is_unchanged(self) -> bool:
-        return self.path.exists() and identity(self.path.stat()) == identity(self._status)
+def _watched(path: Path) -> WatchedFile:
+    if not path.is_file():
+        raise AmxError(f"{path} is not a file")
+    return WatchedFile(path)
 
 
 def _sha256(data: bytes) -> str:
