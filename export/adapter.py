@@ -78,7 +78,7 @@ def trained_config(
     if weights or tags or options.get("task_type") == "SEQ_CLS":
         start = families()[model.family].classes[model.family]
         config["architectures"] = [f"{start}For{'Token' if tags else 'Sequence'}Classification"]
-        if head.pooling == "last" and not (sources[0].folder / CONFIG_FILE).exists():
+        if head.pooling == "lasttoken" and not (sources[0].folder / CONFIG_FILE).exists():
             # Batches need a pad id, so training gives the config that of its tokenizer.
             searched = sources if config.get("pad_token_id") is None else sources[:1]
             ids = (id for source in searched if (id := _pad_id(source)) is not None)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.pooling import PoolingMode
 from onnxruntime_ep_amx.export.rotary import Rotary
 from onnxruntime_ep_amx.messages import AmxError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
-Pooling = Literal["first", "last", "mean"]
 Integers = NDArray[np.int64]
 
 # By their names in transformers.
@@ -109,9 +109,9 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class ClassificationHead:
     output: str
-    pooling: Pooling | None = None  # None labels each token.
+    pooling: PoolingMode | None = None  # None labels each token.
     dense: Dense | None = None
     bias: bool = True
 
@@ -147,8 +147,8 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
 
-    sequence_head: Classifier
-    token_head: Classifier
+    sequence_head: ClassificationHead
+    token_head: ClassificationHead
     tied: bool = False  # The causal head is the table of words.
     logit_cap: float | None = None  # The causal head's logits are cap * tanh(logits / cap).
 

@@ -13,7 +13,7 @@ from onnxruntime_ep_amx.export.adapter import (
     read_adapter_options,
     trained_config,
 )
-from onnxruntime_ep_amx.export.architecture import Architecture, Classifier
+from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationHead
 from onnxruntime_ep_amx.export.families import families, read_architecture
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.sources import Source, locate
@@ -62,7 +62,7 @@ class Checkpoint:
         weights = self.tensors.get(f"{self._head(self.classifies).output}.weight")
         return weights.rows if weights else 0
 
-    def classifier(self, labelled: Labelled) -> Classifier:
+    def classifier(self, labelled: Labelled) -> ClassificationHead:
         """The head that the checkpoint must have to give such labels."""
         name, head = self.sources[0].name, self._head(labelled)
         if self.classifies != labelled:
@@ -113,11 +113,11 @@ class Checkpoint:
             name for name in unused if not name.startswith(spare) and not name.endswith(_BUFFERS)
         )
 
-    def _head(self, labelled: Labelled | None) -> Classifier:
+    def _head(self, labelled: Labelled | None) -> ClassificationHead:
         model = self.architecture
         return model.token_head if labelled == "token" else model.sequence_head
 
-    def _holds(self, head: Classifier) -> bool:
+    def _holds(self, head: ClassificationHead) -> bool:
         return all(f"{module}.weight" in self.tensors for module in head.modules)
 
 

@@ -1,27 +1,29 @@
 """Another exporter's graph: what it means, by its outputs and by the files beside it."""
 
 from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
-from onnxscript import GraphBuilder
 
-from onnxruntime_ep_amx.export.describing.chain import UNIT_OUTPUT, Readout
-from onnxruntime_ep_amx.export.describing.describe import Described, describe
-from onnxruntime_ep_amx.export.describing.saved import Choices, Saved
-from onnxruntime_ep_amx.export.embedding import add_readout
 from onnxruntime_ep_amx.export.families import read_architecture
+from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
+from onnxruntime_ep_amx.export.metadata.st_modules import UNIT_OUTPUT
+from onnxruntime_ep_amx.export.options import ExportOptions
 from onnxruntime_ep_amx.export.sources import Source
-from onnxruntime_ep_amx.graph_passes.preparation.opset import raise_opset
+from onnxruntime_ep_amx.export.task import TaskExport
+from onnxruntime_ep_amx.export.tasks import plan_export
+from onnxruntime_ep_amx.graph_passes.inputs import Text
+from onnxruntime_ep_amx.graph_passes.preparation.prepare import prepare
+from onnxruntime_ep_amx.graph_passes.probing import compile_part
+from onnxruntime_ep_amx.graph_passes.rewriting import nodes_of
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE
 from onnxruntime_ep_amx.stored.manifest import label_names
 
 
-def describe_graph(model: ir.Model, home: Path, config: dict[str, Any], limit: int) -> Described:
+def plan_foreign(model: ir.Model, home: Path, config: dict[str, Any], limit: int) -> TaskExport:
     """A feature extractor also gets the readout that its folder declares."""
     output = _main_output(model.graph)
     rank = len(output.shape) if output.shape else 3 if output.name == "last_hidden_state" else 2
@@ -30,10 +32,11 @@ def describe_graph(model: ir.Model, home: Path, config: dict[str, Any], limit: i
     if not isinstance(width, int):
         width = config.get("hidden_size", 0) if embeds else len(label_names(config))
 
-    causal = True  # Where no config tells, as for the decoders that `optimize` has always taken.
-    with suppress(AmxError):  # The passes judge the graph, whatever the config says.
+    try:
         architecture = read_architecture(config)
         causal, limit = architecture.causal, architecture.max_length
+    except AmxError:  # The passes judge the graph, whatever the config says.
+        causal = _is_causal(model, limit)
     unnamed = not embeds and len(label_names(config)) != width
     if unnamed:
         config = config | {"id2label": None}
@@ -43,45 +46,46 @@ def describe_graph(model: ir.Model, home: Path, config: dict[str, Any], limit: i
     if repeated:
         distinct = [f"{name} ({id})" if name in repeated else name for id, name in enumerate(names)]
         config = config | {"id2label": dict(enumerate(distinct))}
-    saved = Saved(
+    source = SourceModel(
         sources=(Source(str(home), home),),
         config={"hidden_size": width} | config if embeds else config,
         causal=causal,
         token_limit=limit,
         hidden=width if rank == 3 else config.get("hidden_size", width),
         logits=None if embeds else width,
-        tags=not embeds and rank == 3,
+        labels_tokens=not embeds and rank == 3,
         pooled=embeds and rank != 3,
     )
-    described = describe(saved, Choices(task="embed" if embeds else None))
+    plan = plan_export(source, ExportOptions(task="embed" if embeds else None))
     if unnamed:
-        described.notes.warnings.append(
+        plan.notices.warnings.append(
             f"no {CONFIG_FILE} names the graph's {width} labels, so they are numbered."
         )
     if repeated:
-        described.notes.warnings.append(
+        plan.notices.warnings.append(
             f"several labels are named {repeated[0]!r}, so such names now end in their ids."
         )
-    if not embeds:
-        return described
-    mask = next((value for value in model.graph.inputs if value.name == "attention_mask"), None)
-    # The task classes take the last token themselves, so that graph can keep just its outputs.
-    if saved.pooled or mask is None or described.head.readout == Readout(("lasttoken",), width):
-        description = replace(described.description, embedding_output=output.name)
-        return replace(described, description=description)
-
-    raise_opset(model)
-    builder = GraphBuilder(model.graph)
-    builder.push_module("readout")  # Keeps its names apart from the graph's.
-    states = builder.op.Cast(output, to=ir.DataType.FLOAT)
-    add_readout(builder, states, builder.op.Cast(mask, to=ir.DataType.BOOL), described.head)
-    return described
+    plan.extend_graph(model, output)
+    return plan
 
 
 def _main_output(graph: ir.Graph) -> ir.Value:
     named = {value.name: value for value in graph.outputs}
     usual = ("logits", UNIT_OUTPUT, "last_hidden_state", "token_embeddings")
     return next((named[name] for name in usual if name in named), graph.outputs[0])
+
+
+def _is_causal(model: ir.Model, limit: int) -> bool:
+    """Whether the first token attends in the same way, whatever comes after it."""
+    probe = prepare(model.clone(), limit)
+    inputs, attentions = probe.inputs, nodes_of(probe.graph, "Attention", "Softmax")
+    if not (isinstance(inputs, Text) and attentions):
+        return False
+    run, feeds = compile_part(probe.graph, attentions[0].outputs[:1]), inputs.feeds("111")
+    other_ids = feeds[inputs.ids].copy()
+    other_ids[:, 1:] = (other_ids[:, 1:] + 1) % inputs.vocab_size
+    (one,), (other,) = run(feeds), run(feeds | {inputs.ids: other_ids})
+    return np.array_equal(one[..., 0, :], other[..., 0, :])
 
 
 def _is_product(output: ir.Value) -> bool:

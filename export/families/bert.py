@@ -3,7 +3,7 @@
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
     Architecture,
-    Classifier,
+    ClassificationHead,
     Dense,
     Family,
     Layer,
@@ -51,8 +51,8 @@ def describe(config: Config) -> Architecture:
         qkv_bias=True,
         output_bias=True,
         mlp_bias=True,
-        sequence_head=Classifier("classifier", "first", Dense("pooler.dense", "tanh")),
-        token_head=Classifier("classifier"),
+        sequence_head=ClassificationHead("classifier", "cls", Dense("pooler.dense", "tanh")),
+        token_head=ClassificationHead("classifier"),
     )
 
 

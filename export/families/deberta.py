@@ -8,7 +8,7 @@ import numpy as np
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
     Architecture,
-    Classifier,
+    ClassificationHead,
     Dense,
     Family,
     Integers,
@@ -67,7 +67,7 @@ def describe(config: Config) -> Architecture:
         else replace(NAMES, positions=None),
         score_divisor=base.head_dim * (1 + len(terms)),
         relative=relative_positions(config, terms, base.max_length) if relative else None,
-        sequence_head=Classifier("classifier", "first", pooler),
+        sequence_head=ClassificationHead("classifier", "cls", pooler),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
     Architecture,
-    Classifier,
+    ClassificationHead,
     Dense,
     Family,
     NormPlaces,
@@ -42,7 +42,7 @@ def describe(config: Config) -> Architecture:
         names=NAMES,
         token_types=0,
         activation=config.choice("activation", ACTIVATIONS, "gelu"),
-        sequence_head=Classifier("classifier", "first", Dense("pre_classifier", "relu")),
+        sequence_head=ClassificationHead("classifier", "cls", Dense("pre_classifier", "relu")),
     )
 
 

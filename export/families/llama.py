@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
     Architecture,
-    Classifier,
+    ClassificationHead,
     Family,
     Layer,
     Names,
@@ -55,8 +55,8 @@ def decoder(config: Config, slides: Callable[[int], bool]) -> Architecture:
         causal=causal,
         activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
         gated=True,
-        sequence_head=Classifier("score", "last", bias=False),
-        token_head=Classifier("score", bias=config.flag("token_classification_bias", True)),
+        sequence_head=ClassificationHead("score", "lasttoken", bias=False),
+        token_head=ClassificationHead("score", bias=config.flag("token_classification_bias", True)),
         tied=config.flag("tie_word_embeddings"),
     )
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
     Architecture,
-    Classifier,
+    ClassificationHead,
     Dense,
     Family,
     Layer,
     Names,
     Norm,
     NormPlaces,
-    Pooling,
     sliding_layers,
 )
 from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.pooling import PoolingMode
 from onnxruntime_ep_amx.export.rotary import read_rotary_of
 
 NAMES = Names(
@@ -32,7 +32,7 @@ NAMES = Names(
     down="mlp.Wo",
     mlp_norms=NormPlaces(input="mlp_norm"),
 )
-POOLINGS: dict[str, Pooling] = {"cls": "first", "mean": "mean"}
+POOLINGS: dict[str, PoolingMode] = {"cls": "cls", "mean": "mean"}
 
 
 def describe(config: Config) -> Architecture:
@@ -72,10 +72,10 @@ def describe(config: Config) -> Architecture:
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
-        sequence_head=Classifier(
+        sequence_head=ClassificationHead(
             "classifier", config.choice("classifier_pooling", POOLINGS, "cls"), dense
         ),
-        token_head=Classifier("classifier", dense=dense),
+        token_head=ClassificationHead("classifier", dense=dense),
     )
 
 

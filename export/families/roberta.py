@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnxruntime_ep_amx.export.architecture import (
     Architecture,
-    Classifier,
+    ClassificationHead,
     Dense,
     Family,
 )
@@ -18,7 +18,9 @@ def describe(config: Config) -> Architecture:
         base,
         position_pad_id=pad_id,
         max_length=base.max_length - pad_id - 1,
-        sequence_head=Classifier("classifier.out_proj", "first", Dense("classifier.dense", "tanh")),
+        sequence_head=ClassificationHead(
+            "classifier.out_proj", "cls", Dense("classifier.dense", "tanh")
+        ),
     )
 
 

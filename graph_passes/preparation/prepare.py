@@ -9,7 +9,7 @@ from ..rewriting import NotFusable, nodes_of, operand
 from .contrib import finish_transposes, lower_contrib
 from .idle_nodes import remove_idle_nodes
 from .length_limit import longest_row
-from .marks import lift_marks
+from .logits_mask import lift_logits_mask
 from .opset import raise_opset
 from .shapes import trace_shapes
 from .standardize import merge_duplicates, standardize
@@ -20,16 +20,16 @@ def prepare(model: ir.Model, max_length: int) -> Probe:
     standardize(model)
     raise_opset(model)
     lower_contrib(model)
-    marks = lift_marks(model)
+    logits_mask = lift_logits_mask(model)
     inputs = find_inputs(graph)
     trace = trace_shapes(model, inputs)
     finish_transposes(graph)
 
     batch, length, *_ = dims(inputs.main)
     length = length if isinstance(inputs, Text) else _patches(graph)
-    probe = Probe(graph, inputs, batch, length, max_length, marks)
+    probe = Probe(graph, inputs, batch, length, max_length, logits_mask)
     probe.max_length = longest_row(probe)
-    if isinstance(inputs, Text) and not marks:
+    if isinstance(inputs, Text) and not logits_mask:
         probe.computes_padding = any(map(probe.is_hidden_state, trace.outputs_by_place))
     for condition in trace.conditions:
         if probe.constant(condition) is None:

@@ -119,7 +119,7 @@ class _Checkpoint:
         return bool(follows_branch) and commit not in Revisions(self._name).first_used.values()
 
     def _export(self, folder: Path, task: str | None) -> dict[str, Any]:
-        from onnxruntime_ep_amx.export import Choices, write_export
+        from onnxruntime_ep_amx.export import ExportOptions, write_export
 
         self._check_available()
         log.info(f"Exporting {self._name} into the cache, once")
@@ -130,7 +130,11 @@ class _Checkpoint:
             return bases[name].commit_as_base_of(self._name)
 
         export = write_export(
-            self._name, folder, Choices(task=task), revision=self._commit, base_revision=base_commit
+            self._name,
+            folder,
+            ExportOptions(task=task),
+            revision=self._commit,
+            base_revision=base_commit,
         )
         folders = []
         for source in export.sources:

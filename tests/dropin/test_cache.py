@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.dropin import fusing
+from onnxruntime_ep_amx.export import writing
 from onnxruntime_ep_amx.stored import cache
 from tests.dropin.models import assert_agrees, is_fused, ours, stock
 
@@ -31,8 +31,8 @@ def start(path, root):
 @pytest.fixture
 def fusions(monkeypatch):
     """The graphs that the passes have been run on."""
-    calls, fuse = [], fusing.fuse
-    monkeypatch.setattr(fusing, "fuse", lambda *a, **k: calls.append(a) or fuse(*a, **k))
+    calls, fuse = [], writing.fuse
+    monkeypatch.setattr(writing, "fuse", lambda *a, **k: calls.append(a) or fuse(*a, **k))
     return calls
 
 
@@ -127,7 +127,7 @@ def test_a_full_disk_is_not_remembered(bert, monkeypatch, notices):
 
     cache.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(fusing, "save_model", fill)
+        patch.setattr(writing, "save_model", fill)
         assert_agrees(ours(bert), stock(bert))
     assert "No space left" in notices()[0]
     assert not list(cache.cache_folder().rglob("model.onnx_data"))

@@ -11,9 +11,10 @@ from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.export.describing.describe import describe
-from onnxruntime_ep_amx.export.describing.saved import Choices, Saved
+from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
+from onnxruntime_ep_amx.export.options import ExportOptions
 from onnxruntime_ep_amx.export.sources import Source
+from onnxruntime_ep_amx.export.tasks import plan_export
 from onnxruntime_ep_amx.text.encoding import Encoder
 from tests.support.checkpoints import WORDS, edit_config, make_checkpoint
 from tests.support.declaring import make_bert, save_embedder
@@ -64,13 +65,13 @@ print(json.dumps(results))
 def open_encoder(checkpoint, folder, side=None, special_tokens=True):
     config = json.loads((checkpoint / "config.json").read_text()) | {"id2label": None}
     sizes = {"causal": False, "token_limit": 512, "hidden": 8, "logits": 2}
-    saved = Saved(sources=(Source("model", checkpoint),), config=config, **sizes)
-    described = describe(
-        saved, Choices(task="classify", max_tokens=MAX_TOKENS, truncation_side=side)
+    model = SourceModel(sources=(Source("model", checkpoint),), config=config, **sizes)
+    plan = plan_export(
+        model, ExportOptions(task="classify", max_tokens=MAX_TOKENS, truncation_side=side)
     )
     folder.mkdir(exist_ok=True)
-    described.write_tokenizer(folder)
-    return Encoder(folder / "tokenizer.json", described.description, special_tokens=special_tokens)
+    plan.write_tokenizer(folder)
+    return Encoder(folder / "tokenizer.json", plan.manifest, special_tokens=special_tokens)
 
 
 def assert_gives(encoder, results):

@@ -9,11 +9,10 @@ import torch
 from sentence_transformers.base.modules import Dense
 
 from onnxruntime_ep_amx import Classifier, Embedder
-from onnxruntime_ep_amx.export import export_model
+from onnxruntime_ep_amx.export import export_model, writing
 from onnxruntime_ep_amx.graph_passes import pipeline
 from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
-from onnxruntime_ep_amx.tools import optimize
 from onnxruntime_ep_amx.tools.optimize import optimize_model
 from tests.support.checkpoints import edit_config, make_checkpoint
 from tests.support.declaring import HIDDEN, TEXTS, make_bert, make_decoder, save_embedder
@@ -91,7 +90,7 @@ def test_a_stopped_run_leaves_the_last_model_serving(source, tmp_path, monkeypat
     def fail(*_, **__):
         raise stop
 
-    monkeypatch.setattr(optimize, "write_manifest", fail)
+    monkeypatch.setattr(writing, "write_config", fail)
     with pytest.raises((KeyboardInterrupt, RunError)):
         optimize_model(source, out, weights="int8")
     assert contents(out) == before
@@ -192,6 +191,10 @@ def test_a_bad_source_is_refused_with_its_cause(source, tmp_path, spoil, reason)
     assert not (tmp_path / "out").exists()
 
 
+def only_states(plan, transformer, states):
+    transformer.builder.add_output(states, "last_hidden_state")
+
+
 def test_damaged_weights_get_no_new_checksums(source, tmp_path):
     with (source / "model.onnx_data").open("r+b") as weights:
         weights.write(bytes(4096))
@@ -208,11 +211,8 @@ def test_a_feature_extractor_gets_the_readout_that_its_folder_declares(
     base, steps = make(tmp_path / "base"), [Dense(HIDDEN, 19)]
     theirs = save_embedder(saved, base, "mean", steps, include_prompt=include_prompt, **prompts)
 
-    def only_states(builder, states, attended, head):
-        builder.add_output(states, "last_hidden_state")
-
     with monkeypatch.context() as patch:
-        patch.setattr("onnxruntime_ep_amx.export.graph.add_readout", only_states)
+        patch.setattr("onnxruntime_ep_amx.export.tasks.embed.Export.add_head", only_states)
         graph = export_model(base, tmp_path / "graph", task="embed", fuse=False)
     shutil.copytree(graph, saved / "onnx", ignore=shutil.ignore_patterns("*.json"))
 
@@ -222,6 +222,19 @@ def test_a_feature_extractor_gets_the_readout_that_its_folder_declares(
     assert relative_error(vectors, expected) < relative_error(in_bf16, expected)
     outputs = onnx.load(out / "model.onnx", load_external_data=False).graph.output
     assert [output.name for output in outputs] == ["last_hidden_state"]
+
+
+@pytest.mark.parametrize(("make", "pooling"), [(make_bert, "mean"), (make_decoder, "lasttoken")])
+def test_without_a_config_the_graph_tells_how_to_pool(tmp_path, make, pooling, monkeypatch):
+    checkpoint = make(tmp_path / "checkpoint")
+    expected = Embedder(checkpoint).encode(TEXTS)
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxruntime_ep_amx.export.tasks.embed.Export.add_head", only_states)
+        graph = export_model(checkpoint, tmp_path / "graph", task="embed", fuse=False)
+    (graph / "config.json").write_text(f'{{"hidden_size": {HIDDEN}}}')
+    out = optimize_model(graph, tmp_path / "out")
+    assert read_manifest(out).pooling == [pooling]
+    assert relative_error(Embedder(out).encode(TEXTS), expected) < 1e-3
 
 
 def test_a_model_of_64_positions(tmp_path):

@@ -83,13 +83,13 @@ def test_a_copy_of_the_same_bytes_is_no_change(checkpoint, tmp_path, exports):
 
 
 def test_a_change_during_the_export_leaves_no_entry(checkpoint, monkeypatch):
-    save_model = export.save_model
+    save_model = export.writing.save_model
 
     def save_as_training_goes_on(*arguments):
         make_checkpoint(checkpoint, "bert", seed=1)
         return save_model(*arguments)
 
-    monkeypatch.setattr(export, "save_model", save_as_training_goes_on)
+    monkeypatch.setattr(export.writing, "save_model", save_as_training_goes_on)
     with pytest.raises(RuntimeError, match="changed while it was being exported"):
         amx.Classifier(checkpoint)
     assert cache.entries() == []

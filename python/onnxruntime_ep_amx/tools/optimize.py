@@ -1,21 +1,19 @@
 """An existing ONNX graph to a fused folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-from onnxruntime_ep_amx.export.describing.summary import log_summary
-from onnxruntime_ep_amx.export.foreign import describe_graph
+from onnxruntime_ep_amx.export.foreign import plan_foreign
 from onnxruntime_ep_amx.export.sources import locate
-from onnxruntime_ep_amx.export.writing import cached_prefix, write_manifest, write_truncation
-from onnxruntime_ep_amx.graph_passes import NotFusable, Report, fuse
-from onnxruntime_ep_amx.graph_passes.checks import check_valid, distances
+from onnxruntime_ep_amx.export.writing import write_folder
+from onnxruntime_ep_amx.graph_passes import NotFusable, Report
+from onnxruntime_ep_amx.graph_passes.checks import check_valid
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.outdated import LAST_OUTDATED_FORMAT
-from onnxruntime_ep_amx.running.sessions import open_session
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import (
     CONFIG_FILE,
@@ -28,20 +26,12 @@ from onnxruntime_ep_amx.stored.folder import (
     replacing,
     whole_graph,
 )
-from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.stored.onnx_files import (
     find_model,
     interface,
-    keep_interface,
     load_model,
-    save_model,
 )
 from onnxruntime_ep_amx.stored.pad_id import pad_id_files, read_pad_id
-
-# The relative L2 distance that rounding explains. A run all in bf16 moves a real model's hidden
-# states by up to 5%, and int8 weights err about three times as much as bf16 ones on logits.
-# int4 errs seven times as much as int8, and unrelated outputs are 1.4 apart.
-TOLERANCES = {"bf16": 0.05, "int8": 0.15, "int4": 0.5}
 
 
 def optimize_model(
@@ -66,47 +56,49 @@ def optimize_model(
     if not isinstance(max_length, int) or max_length < 1:
         raise AmxError(f"{home / CONFIG_FILE} has a bad max_position_embeddings: {max_length!r}")
 
-    with replacing(output_dir, sources=[path, home]) as staged:
-        original = load_model(path)
-        given = interface(original)
+    with replacing(output_dir, sources=[path, home]) as staged, _suggesting_the_provider():
+        model = load_model(path)
+        given = interface(model)
         if MANIFEST_KEY in config and path == home / MODEL_FILE:
-            original = load_model(whole_graph(home))
-        check_valid(original)
-        described = None
+            model = load_model(whole_graph(home))
+        check_valid(model)
         if MANIFEST_KEY in config:  # An unfused export of our own.
-            manifest = read_manifest(home)
+            plan, manifest = None, read_manifest(home)
             # Fusing mends nothing, so the new folder must not pass for a newer export.
             version = max(manifest.format_version, LAST_OUTDATED_FORMAT)
-            description: Manifest = replace(manifest, format_version=version)
+            manifest = replace(manifest, format_version=version)
             copy_tokenizer(home, staged)
         else:
-            described = describe_graph(original, home, config, max_length)
-            described.write_tokenizer(staged)
-            description, config = described.description, described.config
-        model = original.clone()
-        prefix, pad_id = cached_prefix(staged, description), read_pad_id(pad_id_files(path))
-        try:
-            report = fuse(
-                model, weights=weights, prefix=prefix, max_length=max_length, pad_id=pad_id
-            )
-        except NotFusable as error:
-            raise AmxError(
-                f"{error}. Nothing was written. AmxExecutionProvider can still run the matrix "
-                "products of any float32 model as it is"
-            ) from error
-        _warn_of_other_theta(report, config)
-        check_against_original(original, save_model(model, staged), report)
-        keep_interface(staged, given)
-        limit = min(description.token_limit or report.max_length, report.max_length)
-        length = min(description.max_tokens, limit)
-        description = replace(
-            description, causal=report.causal, token_limit=limit, max_tokens=length
+            plan = plan_foreign(model, home, config, max_length)
+            plan.write_tokenizer(staged)
+            manifest, config = plan.manifest, plan.config
+        manifest, report = write_folder(
+            staged,
+            model,
+            config,
+            replace(manifest, weights=weights, fused=True),
+            given,
+            is_foreign=True,
+            max_length=max_length,
+            pad_id=read_pad_id(pad_id_files(path)),
         )
-        write_truncation(staged, description)
-        write_manifest(staged, config, description, weights=weights, fused=True)
-    if described and report.takes_text:
-        log_summary(description, described.head.names, described.notes)
+    assert report
+    _warn_of_other_theta(report, config)
+    if plan and report.takes_text:
+        plan.manifest = manifest
+        plan.log_summary()
     return Path(output_dir)
+
+
+@contextmanager
+def _suggesting_the_provider() -> Iterator[None]:
+    try:
+        yield
+    except NotFusable as error:
+        raise AmxError(
+            f"{error}. Nothing was written. AmxExecutionProvider can still run the matrix "
+            "products of any float32 model as it is"
+        ) from error
 
 
 def _fetched(source: StrPath, revision: str | None) -> StrPath:
@@ -131,14 +123,3 @@ def _warn_of_other_theta(report: Report, config: dict[str, Any]) -> None:
             "neither matches the checkpoint. transformers 4 exports such a graph from a config "
             "that version 5 saved: use `ort-amx export` on the checkpoint instead."
         )
-
-
-def check_against_original(original: ir.Model, fused: Path, report: Report) -> None:
-    weights = report.weights
-    for name, distance in distances(original, open_session(fused), report).items():
-        if not distance <= TOLERANCES[weights]:
-            raise AmxError(
-                f"The fused model's `{name}` is {distance:.1%} away from the original's, and "
-                f"{weights} weights explain at most {TOLERANCES[weights]:.0%}: nothing was written"
-            )
-        log.info(f"Checked against the original: `{name}` is within {distance:.2%} (relative L2).")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from onnxruntime_ep_amx.export.describing.saved import Settings
+from onnxruntime_ep_amx.export.metadata.source_model import Settings
 
 VOCABULARY_FILES = ("vocab.txt", "vocab.json")
 

@@ -5,21 +5,24 @@ from collections.abc import Mapping
 
 from tokenizers import Tokenizer
 
-from onnxruntime_ep_amx.export.describing.chain import Module
-from onnxruntime_ep_amx.export.describing.saved import Choices, Notes, Saved
+from onnxruntime_ep_amx.export.metadata.source_model import Notices, SourceModel
+from onnxruntime_ep_amx.export.metadata.st_modules import Module
+from onnxruntime_ep_amx.export.options import ExportOptions
 from onnxruntime_ep_amx.messages import AmxError
 
 
-def head_labels(saved: Saved, choices: Choices, count: int, notes: Notes) -> tuple[str, ...]:
+def head_labels(
+    model: SourceModel, options: ExportOptions, count: int, notices: Notices
+) -> tuple[str, ...]:
     """The names of a head's `count` logits."""
     numbered = [f"LABEL_{index}" for index in range(count)]
-    stored = saved.config.get("id2label") or dict(enumerate(numbered))
+    stored = model.config.get("id2label") or dict(enumerate(numbered))
     ids = {str(id): str(name) for id, name in stored.items()} if isinstance(stored, dict) else {}
     if not isinstance(stored, dict) or set(ids) != set(map(str, range(len(ids)))):
         raise AmxError(f"The config's id2label must name the ids from 0 up: {stored}")
     names = [ids[str(index)] for index in range(len(ids))]
-    if choices.label_names is not None:
-        names = list(choices.label_names)
+    if options.label_names is not None:
+        names = list(options.label_names)
         if count and len(names) != count:
             raise AmxError(f"The head has {count} labels, and {len(names)} names were given")
     for name, uses in Counter(names).items():
@@ -28,10 +31,10 @@ def head_labels(saved: Saved, choices: Choices, count: int, notes: Notes) -> tup
                 f"{uses} labels are named {name!r}, so their scores could not be told apart: give "
                 "each its own name with --label-names"
             )
-    is_adapter = len(saved.sources) > 1
-    if is_adapter and count > 1 and not (choices.problem_type or saved.config.get("problem_type")):
+    is_adapter = len(model.sources) > 1
+    if is_adapter and count > 1 and not (options.problem_type or model.config.get("problem_type")):
         unnamed = " and --label-names its labels" if names == numbered else ""
-        notes.guesses.append(
+        notices.guesses.append(
             "a text has exactly one label. PEFT does not save what the adapter was trained for: "
             f"--problem-type multi_label_classification gives it independent scores{unnamed}."
         )

@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
-from onnxruntime_ep_amx.export.describing.saved import Notes, Saved, Settings
-from onnxruntime_ep_amx.export.describing.vocabularies import RECIPES, VOCABULARY_FILES, Recipe
+from onnxruntime_ep_amx.export.metadata.source_model import Notices, Settings, SourceModel
+from onnxruntime_ep_amx.export.metadata.vocabularies import RECIPES, VOCABULARY_FILES, Recipe
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, read_json
 from onnxruntime_ep_amx.stored.manifest import Side
@@ -38,18 +38,18 @@ class SavedTokenizer:
 
 
 def read_tokenizer(
-    saved: Saved, arguments: dict[str, Any], lowercase: bool, notes: Notes
+    model: SourceModel, arguments: dict[str, Any], lowercase: bool, notices: Notices
 ) -> SavedTokenizer | None:
     """`arguments` and `lowercase` are what sentence-transformers adds when it loads one."""
-    if (source := saved.holder(TOKENIZER_FILE, *VOCABULARY_FILES)) is None:
+    if (source := model.holder(TOKENIZER_FILE, *VOCABULARY_FILES)) is None:
         return None
     folder = source.folder
     settings = _settings(folder, arguments)
-    kind, recipe = _kind(settings, saved), None
+    kind, recipe = _kind(settings, model), None
     if not (folder / TOKENIZER_FILE).is_file() and (recipe := RECIPES.get(kind)) is None:
         return None
     if settings.values.get("auto_map"):
-        notes.guesses.append(f"{TOKENIZER_FILE} does all that the tokenizer's own class does.")
+        notices.guesses.append(f"{TOKENIZER_FILE} does all that the tokenizer's own class does.")
 
     named = _named_tokens(settings, recipe)
     spellings = {key: token.content for key, token in named.items()}
@@ -64,7 +64,7 @@ def read_tokenizer(
         stored_side = (tokenizer.truncation or {}).get("direction", "right")
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        _check_agreement(tokenizer, settings, spellings, notes)
+        _check_agreement(tokenizer, settings, spellings, notices)
     except AmxError:
         raise
     except Exception as error:  # The library raises nothing narrower.
@@ -95,13 +95,13 @@ def _settings(folder: Path, arguments: dict[str, Any]) -> Settings:
     return Settings(config.where, values | arguments)
 
 
-def _kind(settings: Settings, saved: Saved) -> str:
+def _kind(settings: Settings, model: SourceModel) -> str:
     """The tokenizer's class, as `bert` for BertTokenizerFast, or else the model's type."""
-    named = str(settings.get("tokenizer_class", str) or saved.config.get("tokenizer_class") or "")
+    named = str(settings.get("tokenizer_class", str) or model.config.get("tokenizer_class") or "")
     stem = named.removesuffix("Fast").removesuffix("Tokenizer").lower()
     if stem == "pretrained" and "backend" in settings.values:  # Saved by transformers 5.
         return "tokenizersbackend"
-    return stem or str(saved.config.get("model_type"))
+    return stem or str(model.config.get("model_type"))
 
 
 def _token(stored: Any, **forced: bool) -> AddedToken:
@@ -153,7 +153,7 @@ def _missing_tokens(
 
 
 def _check_agreement(
-    tokenizer: Tokenizer, settings: Settings, spellings: dict[str, str], notes: Notes
+    tokenizer: Tokenizer, settings: Settings, spellings: dict[str, str], notices: Notices
 ) -> None:
     """Saving writes a setting to both files, so where they disagree one was edited by hand."""
     normalizer, splitter, frame = tokenizer.normalizer, tokenizer.pre_tokenizer, Frame(tokenizer, 1)
@@ -169,7 +169,7 @@ def _check_agreement(
             does[f"add_{name}"] = tokenizer.token_to_id(spellings[name]) in ids
     for key, value in does.items():
         if settings.get(key, bool, value) != value:
-            notes.warnings.append(
+            notices.warnings.append(
                 f"the tokenizer's settings say {key} = {not value}, and {TOKENIZER_FILE} does the "
                 "opposite. The file counts: if the setting is meant, put it into the file."
             )

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from onnxruntime_ep_amx.export.describing.chain import (
+from onnxruntime_ep_amx.export.metadata.source_model import Notices, Settings, SourceModel
+from onnxruntime_ep_amx.export.metadata.st_modules import (
     MODULES_FILE,
     Module,
     list_modules,
     torch_class,
     unsupported,
 )
-from onnxruntime_ep_amx.export.describing.saved import Notes, Saved, Settings
 from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import ScoreFunction
@@ -29,7 +29,7 @@ _IDLE_FOR_TEXTS = ("padding", "padding_side", "pad_to_multiple_of", "return_tens
 
 
 @dataclass(frozen=True)
-class Declared:
+class SentenceTransformersConfig:
     """The settings are checked when they are used: a classifier may lie on any embedder's files."""
 
     embeds: bool  # A SentenceTransformer, or else a CrossEncoder.
@@ -38,9 +38,10 @@ class Declared:
     transformer: Settings
     listed: bool = True  # False where modules.json is missing, and the modules were guessed.
 
-    def check(self) -> None:
+    def check(self, model_type: str | None, notices: Notices) -> None:
         transformer = self.transformer
-        self.model.get("model_type", Literal["SentenceTransformer", "CrossEncoder"])
+        if self.model.get("model_type", str, model_type) != model_type:
+            raise self.model.refusal("model_type")
         transformer.allow_only(
             *("transformer_task", "modality_config", "module_output_name", "processing_kwargs"),
             *("max_seq_length", "do_lower_case", "unpad_inputs", "backend"),
@@ -57,6 +58,14 @@ class Declared:
             for key, plain in (("method", "forward"), ("method_output_name", _OUTPUTS[task])):
                 if call.values.get(key, plain) != plain:
                     raise call.refusal(key)
+        if not self.listed:
+            first, *others = self.modules
+            if weighted := [module.path for module in others if module.kind != "Normalize"]:
+                raise AmxError(
+                    f"{first.source.name} holds {weighted[0]}, but no {MODULES_FILE} to place it"
+                )
+            guess = f"{first.path} applies, though there is no {MODULES_FILE} to name it."
+            notices.guesses.append(guess)
 
     @property
     def tokenizer_arguments(self) -> dict[str, Any]:
@@ -72,7 +81,7 @@ class Declared:
         return bool(self.transformer.get("do_lower_case", bool))
 
     def layout(self) -> dict[str, Any]:
-        """The fields of a description that say how a text becomes a prompt."""
+        """The fields of a manifest that say how a text becomes a prompt."""
         # An embedder always has these two prompts, if only as empty ones.
         prompts = dict.fromkeys(("query", "document") if self.embeds else (), "")
         stored = self.model.get("prompts", dict[str, str | None], {})
@@ -129,11 +138,11 @@ class Declared:
         return arguments
 
 
-def read_declared(saved: Saved) -> Declared | None:
-    nothing = Settings(saved.name, {})
-    if source := saved.holder(MODULES_FILE):
+def read_st_config(model: SourceModel) -> SentenceTransformersConfig | None:
+    nothing = Settings(model.name, {})
+    if source := model.holder(MODULES_FILE):
         first, *modules = list_modules(source) or [Module("None", source, "")]
-        model = Settings.read(source.folder / "config_sentence_transformers.json")
+        settings = Settings.read(source.folder / "config_sentence_transformers.json")
         files = sorted(
             source.folder.glob("sentence_*_config.json"),
             key=lambda file: file.name != "sentence_bert_config.json",
@@ -141,24 +150,17 @@ def read_declared(saved: Saved) -> Declared | None:
         transformer = Settings.read(files[0]) if files else nothing
         if first.kind != "Transformer" or first.path not in ("", "."):
             raise unsupported(first)
-        return Declared(
-            model.values.get("model_type") != "CrossEncoder", modules, model, transformer
+        return SentenceTransformersConfig(
+            settings.values.get("model_type") != "CrossEncoder", modules, settings, transformer
         )
-    if any(saved.config.get(key) for key in _CROSS_ENCODER_KEYS) and saved.logits is not None:
-        return Declared(False, [], nothing, nothing)
+    if any(model.config.get(key) for key in _CROSS_ENCODER_KEYS) and model.logits is not None:
+        return SentenceTransformersConfig(False, [], nothing, nothing)
     for kind in ("LogitScore", "Pooling"):
-        if source := saved.holder(f"1_{kind}/config.json"):
-            return Declared(kind == "Pooling", _unlisted(source), nothing, nothing, listed=False)
+        if source := model.holder(f"1_{kind}/config.json"):
+            return SentenceTransformersConfig(
+                kind == "Pooling", _unlisted(source), nothing, nothing, listed=False
+            )
     return None
-
-
-def note_unlisted(declared: Declared, notes: Notes) -> None:
-    first, *others = declared.modules
-    if weighted := [module.path for module in others if module.kind != "Normalize"]:
-        raise AmxError(
-            f"{first.source.name} holds {weighted[0]}, but no {MODULES_FILE} to place it"
-        )
-    notes.guesses.append(f"{first.path} applies, though there is no {MODULES_FILE} to name it.")
 
 
 def _unlisted(source: Source) -> list[Module]:

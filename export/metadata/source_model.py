@@ -1,27 +1,25 @@
-"""What a description is made from: a saved model, and the choices of the user who exports it."""
+"""The model that an export starts from, the settings in its files, and what is said of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.stored.folder import read_json
-from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, read_json
 from onnxruntime_ep_amx.stored.validation import has_type
-
-PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+from onnxruntime_ep_amx.text.templates import published_task
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saved:
+class SourceModel:
     """A checkpoint, or the files beside another exporter's graph."""
 
     sources: tuple[Source, ...]  # An adapter, and then its base.
     config: Mapping[str, Any]
     causal: bool
-    tags: bool = False  # Whether its head labels each token.
+    labels_tokens: bool = False  # Whether its head gives logits for each token.
     token_limit: int
     hidden: int
     logits: int | None  # How many a head of its own gives. None if it has no such head.
@@ -31,47 +29,23 @@ class Saved:
     def name(self) -> str:
         return self.sources[0].name
 
+    @property
+    def settings(self) -> "Settings":
+        return Settings(f"the {CONFIG_FILE} of {self.name}", self.config)
+
+    @property
+    def published_task(self) -> str | None:
+        """That of a published model whose name it has."""
+        return published_task(self.config, [source.name for source in self.sources])
+
     def holder(self, *names: str) -> Source | None:
         """The first source with one of these files: an adapter's own come before its base's."""
         holders = (s for s in self.sources if any((s.folder / name).is_file() for name in names))
         return next(holders, None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Choices:
-    """Arguments of `export_model`. None leaves the choice to the checkpoint."""
-
-    task: Any = None
-    labels: Mapping[str, str] | None = None
-    label_names: Sequence[str] | None = None
-    problem_type: str | None = None
-    template: str | None = None
-    max_tokens: int | None = None
-    truncation_side: Any = None
-    head_bias: bool | None = None
-
-    def __post_init__(self) -> None:
-        allowed = {
-            "task": ("classify", "rerank", "embed", "tag", "generate"),
-            "problem_type": PROBLEM_TYPES,
-            "truncation_side": get_args(Side),
-        }
-        for name, values in allowed.items():
-            if (value := getattr(self, name)) not in (None, *values):
-                raise AmxError(f"The {name} must be one of {', '.join(values)}, not {value!r}")
-        labels, names, tokens = self.labels, self.label_names, self.max_tokens
-        if labels and not (isinstance(labels, Mapping) and _strings([*labels, *labels.values()])):
-            raise AmxError(f"Labels must map each label's name to its token, as strings: {labels}")
-        if names is not None and not (isinstance(names, list | tuple) and _strings(names)):
-            raise AmxError(f"label_names must be a list of strings, not {names!r}")
-        if not isinstance(self.template, str | None):
-            raise AmxError(f"A template must be a string, not {type(self.template).__name__}")
-        if tokens is not None and (not isinstance(tokens, int) or tokens < 1):
-            raise AmxError(f"max_tokens must be at least 1, not {tokens!r}")
-
-
 @dataclass
-class Notes:
+class Notices:
     """What is said when the export is done."""
 
     guesses: list[str] = field(default_factory=list)
@@ -109,7 +83,3 @@ class Settings:
 
     def refusal(self, key: str) -> AmxError:
         return AmxError(f"{key} = {self.values[key]!r:.200} in {self.where} is not supported")
-
-
-def _strings(values: Sequence[object]) -> bool:
-    return all(isinstance(value, str) for value in values)

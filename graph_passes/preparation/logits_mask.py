@@ -6,10 +6,10 @@ from ..constants import integers
 from ..rewriting import made_by, nodes_of, operand, remove_unused, replace
 
 
-def lift_marks(model: ir.Model) -> ir.Value | None:
-    """Make a graph that gives logits for its marked tokens give them for all. Returns the marks.
+def lift_logits_mask(model: ir.Model) -> ir.Value | None:
+    """Make a graph that gives logits for the tokens of a mask give them for all. Returns the mask.
 
-    How many are marked depends on the data, and the passes need a shape for every value.
+    How many are wanted depends on the data, and the passes need a shape for every value.
     """
     for choice in nodes_of(model.graph, "Compress"):
         states, flags = (made_by(value, "Reshape") for value in choice.inputs)
@@ -18,8 +18,8 @@ def lift_marks(model: ir.Model) -> ir.Value | None:
         cast = made_by(operand(flags), "Cast")
         is_flat = [len(integers(operand(node, 1)) or ()) for node in (states, flags)] == [2, 1]
         if is_flat and cast and operand(cast).is_graph_input() and len(model.graph.outputs) == 1:
-            marks = operand(cast)
+            mask = operand(cast)
             replace(choice.outputs[0], operand(states))
             remove_unused(model)
-            return marks
+            return mask
     return None

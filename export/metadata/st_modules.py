@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from onnxruntime_ep_amx.export.describing.saved import Settings
+from onnxruntime_ep_amx.export.metadata.source_model import Settings
+from onnxruntime_ep_amx.export.pooling import PoolingMode
 from onnxruntime_ep_amx.export.sources import MODULE_CONFIGS, Source
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
 from onnxruntime_ep_amx.messages import AmxError
@@ -16,13 +17,11 @@ from onnxruntime_ep_amx.stored.validation import has_type
 
 MODULES_FILE = "modules.json"
 UNIT_OUTPUT = "sentence_embedding"
-UNNORMALIZED_OUTPUT = "unnormalized_embedding"
 
-Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Activation = Literal["Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"]
 
 # Before version 6 each mode had a flag, and the modes were joined in this order.
-_POOLING_FLAGS: dict[str, Pooling] = {
+_POOLING_FLAGS: dict[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -81,16 +80,18 @@ Step = Dense | LayerNorm | Normalize
 class Readout:
     """From the final hidden states to one vector for each text."""
 
-    pooling: tuple[Pooling, ...]
+    pooling: tuple[PoolingMode, ...]
     width: int
     include_prompt: bool = True
     steps: tuple[Step, ...] = ()
 
-    @property
-    def output(self) -> str:
-        """The graph's output that holds the vectors as the last step leaves them."""
-        normalized = self.steps and isinstance(self.steps[-1], Normalize)
-        return UNIT_OUTPUT if normalized else UNNORMALIZED_OUTPUT
+    def fields(self) -> dict[str, Any]:
+        """Those of a manifest that tell of it."""
+        return {
+            "pooling": list(self.pooling),
+            "include_prompt": self.include_prompt,
+            "modules": [type(step).__name__ for step in self.steps],
+        }
 
 
 def list_modules(source: Source) -> list[Module]:
@@ -117,7 +118,7 @@ def read_readout(modules: Sequence[Module], hidden: int, output: str = UNIT_OUTP
         raise unsupported(modules[0])
     settings = modules[0].settings()
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag, bool)]
-    modes: Any = settings.get("pooling_mode", Pooling | list[Pooling]) or flagged or "mean"
+    modes: Any = settings.get("pooling_mode", PoolingMode | list[PoolingMode]) or flagged or "mean"
     pooling = tuple(modes) if isinstance(modes, list) else (modes,)
 
     width, written = len(pooling) * hidden, UNIT_OUTPUT
