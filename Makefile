@@ -4,7 +4,17 @@ PYTHON = $(BIN)/python
 HEADERS = $(CURDIR)/build/headers
 EDITABLE = build/editable
 CORES := $(shell nproc)
-PIP_INSTALL = $(PYTHON) -m pip install --quiet
+IN_PARALLEL = --no-print-directory --jobs $(shell expr $(CORES) + 1) --output-sync
+# Most of what is installed is never imported. The rest is byte-compiled once, on its first use.
+PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# Idle threads of torch and NumPy would spin on the core that another test needs.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -q
+# From each layer, tests that need no download.
+QUICK_TESTS = tests/docs/test_links.py tests/operators/test_arithmetic.py tests/models/test_format_*.py \
+	tests/models/test_fusion.py tests/tasks/test_tasks.py tests/generation/test_generator.py \
+	tests/cli/test_commands.py tests/serving/test_routes.py tests/provider/test_gemms.py
+CHANGED_TESTS = $(wildcard $(shell git status --porcelain -uall | grep -o 'tests/[a-z_/]*/test_\w*\.py$$'))
 # Without build isolation, a change recompiles only what it touches.
 REUSE_BUILD = --no-build-isolation --config-settings build-dir=$(EDITABLE) \
 	--config-settings cmake.define.AMX_KERNEL_CHECK=ON \
@@ -16,19 +26,36 @@ CXX_FILES = $(shell find ep_plugin tests bench -name '*.h' -o -name '*.c' -o -na
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint format bench wheel check-install check-git-install check-image
+.PHONY: demo check test pytest pytest-quick beside-pytest lint lint-quick lint-cxx format bench
+.PHONY: wheel check-install check-git-install check-image
 
 demo: .venv/installed
 	$(PYTHON) examples/demo.py
 
-# The checks compile while pip installs the tools.
-test: .venv/installed
-	$(MAKE) --no-print-directory --jobs $(CORES) --output-sync \
-		.venv-optimum/installed check-sanitizers check-threads check-old-cpu lint
-	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
-	$(MAKE) --no-print-directory check-install
+check: .venv/tools
+	$(MAKE) $(IN_PARALLEL) lint-quick pytest-quick
 
-lint: .venv/tools
+# Each step pairs work that takes one core, or that waits, with work that can fill all the others.
+test: .venv/installed
+	$(MAKE) $(IN_PARALLEL) .venv-optimum/installed lint-quick check-sanitizers check-threads \
+		check-neon check-kernels check-old-cpu
+	$(MAKE) $(IN_PARALLEL) pytest beside-pytest
+
+pytest: .venv-optimum/installed
+	$(PYTEST) --numprocesses 2 --dist loadgroup --durations 20
+
+pytest-quick: .venv/tools
+	$(PYTEST) $(or $(TESTS),$(QUICK_TESTS) $(CHANGED_TESTS))
+
+# One after another, as building the wheel rewrites what clang-tidy reads.
+beside-pytest:
+	$(MAKE) check-install
+	$(MAKE) check-old-runtime
+	nice -n 19 $(MAKE) lint-cxx
+
+lint: lint-quick lint-cxx
+
+lint-quick: .venv/tools
 	ruff check
 	ruff format --check
 	@# mypy needs the package in one piece, as a wheel has it.
@@ -37,7 +64,9 @@ lint: .venv/tools
 	cp -rp bench examples cmake/fetch_headers.py build/typed
 	cd build/typed && mypy --config-file ../../pyproject.toml --cache-dir ../mypy .
 	clang-format --dry-run --Werror $(CXX_FILES)
-	@# The sources that this machine compiles. check-arm takes those for Arm.
+
+# The sources that this machine compiles. check-arm takes those for Arm.
+lint-cxx: .venv/tools
 	sed -n 's|.*"file": ".*/\(ep_plugin/.*\)".*|\1|p' $(EDITABLE)/compile_commands.json | sort -u \
 		| xargs -P $(CORES) -n 1 clang-tidy --quiet -p $(EDITABLE)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,7 +14,25 @@ log_to_standard_error()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-models", action="store_true", help="also the larger published models")
+    parser.addoption(
+        "--all-models", action="store_true", help="every published model, in every way"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch makes millions of lasting objects, which the collector need not walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    """With `--dist loadgroup` a folder stays on one worker, and so makes its fixtures once."""
+    item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 def pytest_generate_tests(metafunc):

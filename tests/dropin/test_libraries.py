@@ -10,10 +10,12 @@ import onnxruntime_ep_amx as amx
 from bench.integration.libraries import MINILM, lay_out_minilm
 from tests.dropin.graphs import save_graph, unit_tokens
 from tests.dropin.models import assert_same, batch, ours
-from tests.provider.pages import ROOT, snippets
 from tests.support import optimum_env
+from tests.support.pages import ROOT, snippets
 
-*LIBRARIES, OWN_SESSION = (code for kind, code in snippets("integration.md") if kind == "python")
+*LIBRARIES, OWN_SESSION = (
+    code for kind, code in snippets("docs/integration.md") if kind == "python"
+)
 NAMES = ("fastembed", "chromadb", "optimum", "sentence_transformers")
 PROGRAMS = (*NAMES, "colbert")
 TEXTS = ["Where is my card?", "Hi", "I was charged twice for one coffee, and want my money back."]

@@ -10,7 +10,16 @@ pytestmark = pytest.mark.skipif(
 )
 
 ONE_MODEL = "tests/models/test_accuracy.py::test_logits[amx-qwen3]"
-DECODING = "tests/generation/test_engine.py::test_decoded_logits_are_the_bits_of_a_prefill"
+# In one process, as each spends ten seconds on importing torch.
+TESTS = [
+    "tests/operators",
+    "tests/load",
+    "tests/models/test_accuracy.py",
+    "tests/models/test_invariance.py",
+    "tests/models/test_smollm2.py::test_no_further_from_fp32_than_pytorch_in_bf16[amx-smollm2]",
+    "tests/models/test_smollm2.py::test_int8",
+    "tests/generation/test_engine.py::test_decoded_logits_are_the_bits_of_a_prefill",
+]
 
 
 def run_tests(python, *arguments):
@@ -20,18 +29,10 @@ def run_tests(python, *arguments):
     return python("-m", "pytest", "-q", "--tb=short", "--capture=sys", *plugins, *arguments)
 
 
-@pytest.mark.parametrize(
-    "tests",
-    [
-        ["tests/operators", "tests/load"],
-        ["tests/models/test_accuracy.py", "tests/models/test_invariance.py", DECODING],
-        ["tests/models/test_smollm2.py"],
-    ],
-    ids=["operators", "small models", "SmolLM2"],
-)
-def test_they_pass(python, tests):
-    process = run_tests(python, *tests)
+def test_they_pass(python):
+    process = run_tests(python, "-rp", *TESTS)
     assert process.returncode == 0, process.stdout
+    assert [each for each in TESTS if f"PASSED {each}" not in process.stdout] == []
     assert counts(process)["multiplies"] > 10_000
 
 

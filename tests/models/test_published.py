@@ -1,6 +1,7 @@
 """Published checkpoints, from raw text, against the library that each was saved for.
 
-The tolerance is the error of that library's own bf16 run. `--all-models` adds the larger ones.
+The tolerance is the error of that library's own bf16 run. One that stands for a family runs once,
+in bf16 on the best back end. `--all-models` runs every model in every way.
 """
 
 import functools
@@ -82,21 +83,25 @@ SMALL = {
     "cross-encoder/ms-marco-MiniLM-L6-v2": RERANK,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": CLASSIFY,
 }
-LARGE = {
-    "intfloat/e5-small-v2": EMBED,
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": EMBED,
+OF_A_FAMILY = {
     "sentence-transformers/all-mpnet-base-v2": EMBED,
-    "FacebookAI/roberta-base": EMBED,
     "FacebookAI/xlm-roberta-base": EMBED,
     "answerdotai/ModernBERT-base": EMBED,
     "dslim/bert-base-NER": TAG,
 }
-MODELS = SMALL | LARGE
+OTHERS = {
+    "intfloat/e5-small-v2": EMBED,
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": EMBED,
+    "FacebookAI/roberta-base": EMBED,
+}
+MODELS = SMALL | OF_A_FAMILY | OTHERS
 
 
 @pytest.fixture(params=MODELS)
-def name(request):
-    if request.param in LARGE and not request.config.getoption("all_models"):
+def name(request, isa, weights):
+    is_default = (isa, weights) == (amx.available_isas()[0], "bf16")
+    usual = SMALL | OF_A_FAMILY if is_default else SMALL
+    if request.param not in usual and not request.config.getoption("all_models"):
         pytest.skip("needs --all-models")
     return request.param
 

@@ -14,10 +14,10 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from tests.provider.graphs import open_session
-from tests.provider.pages import ROOT, snippets
+from tests.support.pages import ROOT, snippets
 from tests.support.reference import padded, random_rows
 
-BLOCKS = snippets("provider.md")
+BLOCKS = snippets("docs/provider.md")
 SESSIONS = [code for kind, code in BLOCKS if kind == "python"]
 (PROGRAM,) = (code for kind, code in BLOCKS if kind == "cpp")
 INSPECT, PREPARE, BUILD_AND_RUN = (code for kind, code in BLOCKS if kind == "sh")
