@@ -2,11 +2,13 @@
 
 import os
 import platform
+from importlib.metadata import version
 from pathlib import Path
 
-from onnxruntime_ep_amx import __version__, _native
+from onnxruntime_ep_amx import _native
 
 THREADS = 2
+RELEASE = version("onnxruntime-ep-amx")
 
 
 def cpu_name() -> str:
@@ -29,7 +31,7 @@ def has_bf16() -> bool:
 def setting() -> str:
     """What a figure was measured with."""
     threads = f"{THREADS} threads of {cpu_name()}"
-    return f"{threads}, {_native.selected_isa()} back end, release {__version__}"
+    return f"{threads}, {_native.selected_isa()} back end, release {RELEASE}"
 
 
 def pin_to_cores(count: int = THREADS) -> list[int]:

@@ -23,7 +23,7 @@ from bench.peers.engines import ENGINES, Output
 from bench.peers.race import Limits, race, relative_error
 from bench.peers.results import EngineResult, Results, WorkloadResult
 from bench.peers.worker import Worker
-from onnxruntime_ep_amx import __version__, _native
+from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import log
 
 # The package that each engine's library comes from.
@@ -64,7 +64,7 @@ class Comparison:
             cpu=machine.cpu_name(),
             back_end=back_end,
             threads=machine.THREADS,
-            release=__version__,
+            release=machine.RELEASE,
             versions={package: version(package) for package in sorted(packages)},
             engines={},
             workloads={
