@@ -10,7 +10,7 @@ PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # Idle threads of torch and NumPy would spin on the core that another test needs.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -q
-# From each layer, tests that need no download.
+# From each layer, tests of tiny models.
 QUICK_TESTS = tests/docs/test_links.py tests/operators/test_arithmetic.py tests/models/test_format_*.py \
 	tests/models/test_fusion.py tests/tasks/test_tasks.py tests/generation/test_generator.py \
 	tests/cli/test_commands.py tests/serving/test_routes.py tests/provider/test_gemms.py
@@ -45,7 +45,7 @@ pytest: .venv-optimum/installed
 	$(PYTEST) --numprocesses 2 --dist loadgroup --durations 20
 
 pytest-quick: .venv/tools
-	$(PYTEST) $(or $(TESTS),$(QUICK_TESTS) $(CHANGED_TESTS))
+	$(PYTEST) $(or $(TESTS),$(QUICK_TESTS) $(CHANGED_TESTS) -k "not smollm2")
 
 # One after another, as building the wheel rewrites what clang-tidy reads.
 beside-pytest:

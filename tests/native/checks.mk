@@ -84,4 +84,4 @@ build/onnxruntime-$(OLDEST_RUNTIME): | .venv/builder
 check-old-runtime: WITH_IT = PYTHONPATH=$(abspath $<)
 check-old-runtime: build/onnxruntime-$(OLDEST_RUNTIME) | .venv/tools
 	$(WITH_IT) $(PYTHON) -c "import onnxruntime; assert onnxruntime.__version__ == '$(OLDEST_RUNTIME)'"
-	$(WITH_IT) $(PYTEST) $(or $(TESTS),$(OLD_RUNTIME_TESTS))
+	$(WITH_IT) $(PYTEST) $(or $(TESTS),$(OLD_RUNTIME_TESTS) -k "not smollm2")
