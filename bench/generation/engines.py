@@ -9,9 +9,9 @@ import numpy as np
 
 from bench.harness.machine import THREADS
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
-from onnxruntime_ep_amx.running.batching import MarkedRow
-from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.scores import Floats
 
 Prompts = Sequence[list[int]]  # Of one length.
@@ -30,13 +30,13 @@ class Ours:
     """The engine behind `Generator` and the server. Random weights repeat, so it must not guess."""
 
     def __init__(self, folder: Path) -> None:
-        self.model = LanguageModel(folder, "generate", THREADS)
+        self.model = LanguageModel(folder, threads=THREADS)
 
     def logits(self, ids: list[int]) -> Floats:
-        return next(self.model.marked_logits([MarkedRow(ids, len(ids))]))
+        return next(self.model.next_token_logits([LogitsRow(ids, len(ids))]))
 
     def begin(self, prompts: Prompts, new_tokens: int) -> Step:
-        engine = Engine(self.model, prefill_tokens=sum(map(len, prompts)), guess_tokens=0)
+        engine = Engine(self.model, prefill_tokens=sum(map(len, prompts)), draft_tokens=0)
         for prompt in prompts:
             engine.add(prompt, Options(max_new_tokens=new_tokens))
 

@@ -19,8 +19,8 @@ import onnxruntime_ep_amx as amx
 from bench.harness import machine
 from bench.harness.tables import print_table
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.runtime import selected_isa
 
 Conversation = list[dict[str, str]]
@@ -37,7 +37,7 @@ def conversations(squad: Path, count: int) -> Iterator[Conversation]:
 
 
 def our_replies(folder: Path, prompts: list[Conversation], tokens: int) -> list[list[int]]:
-    model = LanguageModel(folder, "generate")
+    model = LanguageModel(folder)
     engine = Engine(model)
     replies = [engine.add(model.prompt(each).ids, Options(tokens)) for each in prompts]
     while engine:

@@ -16,10 +16,10 @@ from bench.harness.tables import print_table
 from bench.harness.timing import interleave
 from bench.inputs.models import FULL_SIZE
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
-from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.kv_cache import Keep
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scores import Floats
 
 REQUEST = (
@@ -36,12 +36,12 @@ class Scripted(LanguageModel):
 
     script: Sequence[int] = ()
 
-    def marked_logits(
-        self, rows: Iterable[MarkedRow], keep: Keep = Keep.REPEATED
+    def next_token_logits(
+        self, rows: Iterable[LogitsRow], keep: Keep = Keep.REPEATED
     ) -> Iterator[Floats]:
         rows = list(rows)
-        for (ids, marks), logits in zip(rows, super().marked_logits(rows, keep), strict=True):
-            logits[range(marks), self.script[len(ids) + 1 - marks : len(ids) + 1]] = 1e9
+        for (ids, kept), logits in zip(rows, super().next_token_logits(rows, keep), strict=True):
+            logits[range(kept), self.script[len(ids) + 1 - kept : len(ids) + 1]] = 1e9
             yield logits
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     args = parser.parse_args()
 
     pin_to_cores()
-    writer = LanguageModel(LanguageModels(CHAT).our_folder("bf16"), "generate", THREADS)
+    writer = LanguageModel(LanguageModels(CHAT).our_folder("bf16"), threads=THREADS)
     prompt = writer.prompt([{"role": "user", "content": REQUEST}]).ids
     script, _ = reply(Engine(writer), prompt, NEW_TOKENS)
     print(b"".join(map(writer.vocabulary.shown, script[len(prompt) :])).decode(errors="replace"))
@@ -78,9 +78,9 @@ def main() -> None:
 
     rows = []
     for weights in args.weights:
-        model = Scripted(LanguageModels(FULL_SIZE).our_folder(weights), "generate", THREADS)
+        model = Scripted(LanguageModels(FULL_SIZE).our_folder(weights), threads=THREADS)
         model.script = script
-        engines = {"plain": Engine(model, guess_tokens=0), "guessing": Engine(model)}
+        engines = {"plain": Engine(model, draft_tokens=0), "guessing": Engine(model)}
         turns = {name: partial(replay, x, script, len(prompt)) for name, x in engines.items()}
         plain, guessing = interleave(turns, lambda: None, rounds=args.rounds).values()
         gain = Ratio.of(plain.seconds, guessing.seconds)

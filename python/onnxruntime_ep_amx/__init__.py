@@ -5,22 +5,24 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from onnxruntime_ep_amx import task_table
+
 if TYPE_CHECKING:
     from onnxruntime_ep_amx.dropin.patching import accelerate as accelerate
     from onnxruntime_ep_amx.dropin.session import InferenceSession as InferenceSession
     from onnxruntime_ep_amx.export import export_model as export_model
-    from onnxruntime_ep_amx.running.entities import Entity as Entity
     from onnxruntime_ep_amx.running.provider import get_ep_names as get_ep_names
     from onnxruntime_ep_amx.running.provider import session_options as session_options
     from onnxruntime_ep_amx.running.runtime import available_isas as available_isas
     from onnxruntime_ep_amx.running.runtime import get_library_path as get_library_path
     from onnxruntime_ep_amx.serving.app import create_app as create_app
-    from onnxruntime_ep_amx.tasks import Classifier as Classifier
-    from onnxruntime_ep_amx.tasks import Embedder as Embedder
-    from onnxruntime_ep_amx.tasks import Generator as Generator
-    from onnxruntime_ep_amx.tasks import Prediction as Prediction
-    from onnxruntime_ep_amx.tasks import Reranker as Reranker
-    from onnxruntime_ep_amx.tasks import TokenClassifier as TokenClassifier
+    from onnxruntime_ep_amx.tasks.classify import Classifier as Classifier
+    from onnxruntime_ep_amx.tasks.classify import Prediction as Prediction
+    from onnxruntime_ep_amx.tasks.embed import Embedder as Embedder
+    from onnxruntime_ep_amx.tasks.generate import Generator as Generator
+    from onnxruntime_ep_amx.tasks.rerank import Reranker as Reranker
+    from onnxruntime_ep_amx.tasks.tag import Entity as Entity
+    from onnxruntime_ep_amx.tasks.tag import TokenClassifier as TokenClassifier
     from onnxruntime_ep_amx.tools.optimize import optimize_model as optimize_model
 
 # ONNX Runtime reads this once, as it is imported. After that, only its function stops the events.
@@ -31,14 +33,8 @@ if not os.getenv("ORT_DISABLE_TELEMETRY"):
 
 # Each name's module is imported on first use, so that a server never loads the exporter.
 _MODULES = {
-    "Classifier": "tasks",
-    "Embedder": "tasks",
-    "Entity": "running.entities",
-    "Generator": "tasks",
+    **{name: f"tasks.{task}" for task, entry in task_table.TASKS.items() for name in entry.public},
     "InferenceSession": "dropin.session",
-    "Prediction": "tasks",
-    "Reranker": "tasks",
-    "TokenClassifier": "tasks",
     "accelerate": "dropin.patching",
     "available_isas": "running.runtime",
     "create_app": "serving.app",

@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 
 from onnxruntime_ep_amx.jobs.formats import Format
+from onnxruntime_ep_amx.jobs.input_files import InputSpec
 from onnxruntime_ep_amx.jobs.reading import open_table
 from onnxruntime_ep_amx.jobs.rendering import Lines
-from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored
-from onnxruntime_ep_amx.jobs.source import Source
+from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind
 
 PIECES = [*'ab""\',;\t| \n\n\\#é😀\x1f\u2028{}[]', "\r\n", "\r", "NA", "007", "text"]
 
@@ -61,7 +62,7 @@ TEXT_FILES = ["a.csv", "quoted.csv", "a.tsv", "a.jsonl", "pandas.json"]
 
 def read(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    with open_table(Source(path, ["text"], False, "utf-8")) as table:
+    with open_table(InputSpec(path, ["text"], False, "utf-8")) as table:
         return table.columns, list(table.rows())
 
 
@@ -81,7 +82,7 @@ def test_a_table_comes_back_cell_for_cell(tmp_path, name):
             ambiguous += 1
             continue
         assert (list(columns), cells(found)) == (names, rows), seed
-        lines = Lines(Format.CSV, columns, [Column("label", Kind.LABEL, None)], "text")
+        lines = Lines(Format.CSV, columns, [Column("label", Kind.TEXT, None)], "text")
         written = lines.render(Scored(found, [False] * len(found), [[]])).decode()
         assert [row[:-1] for row in csv.reader(io.StringIO(written, newline=""))] == rows, seed
     assert ambiguous <= (5 if name.endswith(".tsv") else 0)

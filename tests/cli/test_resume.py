@@ -143,9 +143,9 @@ def test_a_shortened_output_is_noticed(job, interrupted):
 
 
 def test_the_next_window_is_tokenized_while_one_runs_and_no_more_is_read(exported, monkeypatch):
-    scoring = Scoring("classify", exported("classifier").folder)
-    model, second_encoded = scoring.open(1), threading.Event()
-    encode, run = model.encode, model.run
+    scoring = Scoring.of("classify", exported("classifier").folder, threads=1)
+    task, second_encoded = scoring.open(), threading.Event()
+    encode, run = task.encode, task.run
     windows = ([Row([str(number)])] for number in itertools.count())
 
     def encoding(inputs, *options):
@@ -157,7 +157,7 @@ def test_the_next_window_is_tokenized_while_one_runs_and_no_more_is_read(exporte
         assert second_encoded.wait(timeout=120)
         return run(rows, keep)
 
-    monkeypatch.setattr(model, "encode", encoding)
-    monkeypatch.setattr(model, "run", running)
-    next(score_here(scoring, model, windows))
+    monkeypatch.setattr(task, "encode", encoding)
+    monkeypatch.setattr(task, "run", running)
+    next(score_here(scoring, task, windows))
     assert next(windows) == [Row(["2"])]

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.running import tagger
 from onnxruntime_ep_amx.stored.cache import cache_folder
+from onnxruntime_ep_amx.tasks import tag
 from tests.support.checkpoints import make_checkpoint, make_tagger
 
 TEXTS = ["the movie was good", "", "🎉 bad, yes no " * 300]
@@ -52,8 +52,8 @@ def test_verify_compares_every_token_of_every_window(cli, checkpoint, monkeypatc
     failed = cli("verify", "out", *flags, "--checkpoint", other, status=1)
     assert "past the tolerance" in failed.err
 
-    find = tagger.find_entities
-    monkeypatch.setattr(tagger, "find_entities", lambda *a: [replace(e, end=0) for e in find(*a)])
+    find = tag.find_entities
+    monkeypatch.setattr(tag, "find_entities", lambda *a: [replace(e, end=0) for e in find(*a)])
     assert "100.00% of rows" not in cli("verify", "out", *flags).out
 
 

@@ -112,8 +112,8 @@ def test_values_with_no_type_in_common_are_json_in_parquet(classify):
 @pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])
 def test_every_labels_result_can_be_had(cli, exported, output):
     folder, texts = exported("multi_label").folder, ["good", "so bad " * 20]
-    model = Model(folder, "classify", max_tokens=9)
-    logits = model.run(model.encode([text] for text in texts))
+    model = amx.Classifier(folder, max_tokens=9)
+    logits = np.float32([[*each.logits.values()] for each in model.predict(texts)])
     scores = 1 / (1 + np.exp(-logits))
     threshold = float(np.sort(scores[0])[-2:].mean())
     flags = ["--scores", "--logits", "--mark-truncated", "--top-k", 2, "--threshold", threshold]

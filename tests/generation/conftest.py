@@ -1,13 +1,13 @@
 import pytest
 
-from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.running.model import Model
 from tests.support.generating import language_model  # noqa: F401
 
 
 @pytest.fixture
 def model(language_model):  # noqa: F811
-    return LanguageModel(language_model().folder, "generate", threads=1)
+    return LanguageModel(language_model().folder, threads=1)
 
 
 @pytest.fixture

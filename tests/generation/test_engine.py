@@ -1,4 +1,4 @@
-"""Replies that share steps: the same bits alone, in company, in pieces and with guesses."""
+"""Replies that share steps: the same bits alone, in company, in pieces and with drafts."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,13 @@ import torch
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.generation.engine import Engine
-from onnxruntime_ep_amx.generation.guessing import Guesser
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.sampling import Sampler
+from onnxruntime_ep_amx.generation.speculation import PromptLookup
 from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.running import batching
-from onnxruntime_ep_amx.running.batching import MarkedRow
-from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.generating import (
     all_logits,
@@ -40,16 +40,16 @@ def test_decoded_logits_are_the_bits_of_a_prefill(language_model, isa, monkeypat
     # Across the 32 tokens that balance attention's channels, and the first block of keys.
     for prompt in PROMPTS[0], PROMPTS[2]:
         decoded.clear()
-        decoder = LanguageModel(folder, "generate", threads=1)
-        fresh = LanguageModel(folder, "generate", threads=2, kv_cache_mb=0)
+        decoder = LanguageModel(folder, threads=1)
+        fresh = LanguageModel(folder, threads=2, kv_cache_mb=0)
         reply, _ = alone(decoder, prompt, SAMPLED, prefill_tokens=25)
         assert reply.completion_tokens == 20
-        (prefilled,) = fresh.marked_logits([MarkedRow(reply.ids[:-1], 20)])
+        (prefilled,) = fresh.next_token_logits([LogitsRow(reply.ids[:-1], 20)])
         np.testing.assert_array_equal(decoded, prefilled)
 
 
 def test_a_reply_does_not_depend_on_its_neighbours(model, language_model, monkeypatch):
-    apart = LanguageModel(language_model().folder, "generate", threads=1)
+    apart = LanguageModel(language_model().folder, threads=1)
     expected = [alone(apart, prompt, SAMPLED)[1] for prompt in PROMPTS]
     monkeypatch.setattr(batching, "_MOST_LOGITS", 3 * VOCAB_SIZE)  # Some steps take two runs.
     engine, replies, deltas = Engine(model, prefill_tokens=16), [], []
@@ -65,7 +65,7 @@ def test_a_reply_does_not_depend_on_its_neighbours(model, language_model, monkey
 
 
 def test_a_long_prompt_is_read_between_the_tokens_of_other_replies(model, runs):
-    engine = Engine(model, prefill_tokens=16, guess_tokens=0)
+    engine = Engine(model, prefill_tokens=16, draft_tokens=0)
     long, short = (engine.add(prompt, SAMPLED) for prompt in PROMPTS[:2])
     while not long.completion_tokens:
         engine.step()
@@ -74,34 +74,34 @@ def test_a_long_prompt_is_read_between_the_tokens_of_other_replies(model, runs):
 
 
 @pytest.mark.parametrize("options", [Options(20, top_logprobs=2), SAMPLED])
-def test_guesses_save_runs_and_change_nothing(model, language_model, runs, monkeypatch, options):
-    plain, expected = alone(model, PROMPTS[2], options, guess_tokens=0)
+def test_drafts_save_runs_and_change_nothing(model, language_model, runs, monkeypatch, options):
+    plain, expected = alone(model, PROMPTS[2], options, draft_tokens=0)
     assert len(runs) == 20
     # Right but for every fifth token, and on beyond the reply's limit.
     known = [id + (at % 5 == 0) for at, id in enumerate([*plain.ids, *[3] * 9])]
-    monkeypatch.setattr(Guesser, "guess", lambda self, most: known[len(self._ids) :][:most])
+    monkeypatch.setattr(PromptLookup, "draft", lambda self, most: known[len(self._ids) :][:most])
     runs.clear()
-    model = LanguageModel(language_model().folder, "generate", threads=1)  # With nothing cached.
+    model = LanguageModel(language_model().folder, threads=1)  # With nothing cached.
     assert alone(model, PROMPTS[2], options)[1] == expected
     assert len(runs) == 6  # Which end at the tokens 29, 30, 35, 40, 45 and 48.
 
 
 def test_a_reply_that_repeats_itself_takes_fewer_runs(model, runs):
-    plain, _ = alone(model, PROMPTS[1], Options(200), guess_tokens=0)
+    plain, _ = alone(model, PROMPTS[1], Options(200), draft_tokens=0)
     runs.clear()
     assert alone(model, PROMPTS[1], Options(200))[0].ids == plain.ids
     assert len(runs) < plain.completion_tokens
 
 
-def test_guessing_starts_with_a_quote_and_stops_at_a_miss():
+def test_drafting_starts_with_a_quote_and_stops_at_a_miss():
     ids = list(range(100, 140))
-    guesser = Guesser(ids)
+    lookup = PromptLookup(ids)
 
     def after(*tokens):
         for token in tokens:
             ids.append(token)
-            guesser.update()
-        return guesser.guess(7)
+            lookup.update()
+        return lookup.draft(7)
 
     assert after(7, 8, 110, 111) == []
     assert after(112) == [113, 114]
@@ -114,7 +114,7 @@ def test_guessing_starts_with_a_quote_and_stops_at_a_miss():
 
 def test_log_probabilities_are_those_of_transformers(language_model):
     checkpoint, folder = language_model(weights="fp32")
-    reply, tokens = alone(LanguageModel(folder, "generate", 1), PROMPTS[2], SAMPLED)
+    reply, tokens = alone(LanguageModel(folder, threads=1), PROMPTS[2], SAMPLED)
     logits = all_logits(load_reference(checkpoint), reply.ids[:-1])[-20:]
     for token, expected in zip(tokens, torch.tensor(logits).log_softmax(1), strict=True):
         assert [each.id for each in token.top] == expected.topk(2).indices.tolist()
@@ -129,7 +129,7 @@ def test_the_checkpoints_settings_apply_as_in_transformers(language_model, tmp_p
     endless = greedy_ids(load_reference(checkpoint), PROMPTS[2], 40)
     make_language_model(checkpoint, generation=settings | {"eos_token_id": [2, endless[30]]})
     folder = amx.export_model(checkpoint, tmp_path / "out", fuse=False)
-    reply, _ = alone(LanguageModel(folder, "generate", 1), PROMPTS[2], Options(40))
+    reply, _ = alone(LanguageModel(folder, threads=1), PROMPTS[2], Options(40))
     assert reply.ids[29:] == greedy_ids(load_reference(checkpoint), PROMPTS[2], 40)
     assert (reply.finish_reason, reply.completion_tokens) == ("end", 31)
 

@@ -41,7 +41,7 @@ def saying(language_model, monkeypatch):
         script = np.eye(VOCAB_SIZE, dtype=np.float32)[make_tokenizer()(text).input_ids + [2] * 9]
         monkeypatch.setattr(
             generator._model,
-            "marked_logits",
+            "next_token_logits",
             lambda rows, keep: [script[len(ids) - marks : len(ids)] for ids, marks in rows],
         )
         return generator

@@ -4,10 +4,10 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.kv_cache import DEFAULT_MB
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.sessions import warn_once
 from tests.support.generating import alone, finish, tokens_of
 from tests.support.reference import random_rows
@@ -27,8 +27,7 @@ def holding(model, language_model):
 
     def make(tokens, kind=LanguageModel, **options):
         megabytes = (tokens + 1) * DEFAULT_MB / model.cache.capacity
-        task = ["generate"] if kind is LanguageModel else []
-        return kind(language_model().folder, *task, threads=1, kv_cache_mb=megabytes, **options)
+        return kind(language_model().folder, threads=1, kv_cache_mb=megabytes, **options)
 
     return make
 
@@ -38,7 +37,7 @@ def computed(model):
 
 
 def test_each_token_is_computed_once(model, caplog):
-    engine = Engine(model, prefill_tokens=24, guess_tokens=0)
+    engine = Engine(model, prefill_tokens=24, draft_tokens=0)
     replies = [engine.add(prompt, SAMPLED) for prompt in PROMPTS]
     finish(engine)
     assert computed(model) == sum(len(reply.ids) - 1 for reply in replies)
@@ -66,7 +65,7 @@ def test_a_conversation_that_comes_back_as_text_is_reused(language_model):
 def test_replies_that_do_not_fit_together_wait_and_come_out_the_same(model, holding, caplog):
     expected = [alone(model, prompt, SAMPLED)[1] for prompt in PROMPTS]
     small = holding(192)
-    engine = Engine(small, guess_tokens=0)
+    engine = Engine(small, draft_tokens=0)
     replies = [engine.add(prompt, SAMPLED) for prompt in PROMPTS]
     deltas = finish(engine)
     assert [tokens_of(reply, deltas) for reply in replies] == expected
@@ -76,7 +75,7 @@ def test_replies_that_do_not_fit_together_wait_and_come_out_the_same(model, hold
 
 
 def test_a_shared_start_takes_its_room_once(holding, caplog):
-    engine = Engine(holding(256), prefill_tokens=999, guess_tokens=0)
+    engine = Engine(holding(256), prefill_tokens=999, draft_tokens=0)
     for last in range(3, 7):
         engine.add([*PROMPTS[0], last], Options(9))
     assert [len(engine.step()) for _ in range(9)] == [4] * 9

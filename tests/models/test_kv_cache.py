@@ -171,7 +171,7 @@ def test_wrong_guesses_take_no_room(windowed, tmp_path):
 
 def test_a_row_past_the_budget_is_right_and_reported(windowed, caplog):
     warn_once.cache_clear()
-    small, off = (Model(windowed, "classify", kv_cache_mb=megabytes(windowed, n)) for n in (32, 0))
+    small, off = (Model(windowed, kv_cache_mb=megabytes(windowed, n)) for n in (32, 0))
     (row,) = random_rows([50])
     for end in (32, 49, 50):
         assert not caplog.records or end == 50
@@ -191,7 +191,7 @@ def test_cached_tokens_do_not_count_against_the_limit_of_a_run(windowed, tmp_pat
 
 
 def test_texts_that_never_return_neither_fill_the_cache_nor_flush_it(windowed):
-    model = Model(windowed, "classify", kv_cache_mb=megabytes(windowed, 1024))
+    model = Model(windowed, kv_cache_mb=megabytes(windowed, 1024))
     texts = iter(random_rows([100] * 200, seed=1))
     policies = random_rows([150, 201, 250])
     model.run([Encoded(next(texts)) for _ in range(40)])
@@ -216,7 +216,7 @@ def test_the_least_recently_used_row_goes_first_and_from_its_end(windowed, tmp_p
 
 
 def test_bulk_work_keeps_a_start_that_its_rows_share(windowed):
-    model, (policy, *texts) = Model(windowed, "classify"), random_rows([300, *[9] * 10])
+    model, (policy, *texts) = Model(windowed), random_rows([300, *[9] * 10])
     model.run([Encoded(policy + text) for text in texts], Keep.REPEATED)
     assert model.cache.cached([*policy, 1]) == model.cache.stats().held_tokens == 300
 
@@ -235,13 +235,13 @@ def test_a_stored_folder_with_a_template(tokens):
 
 
 def test_a_model_that_cannot_use_a_cache_has_none(family, exported):
-    model = Model(exported(family("llama, bidirectional", "classify"), weights="bf16"), "classify")
+    model = Model(exported(family("llama, bidirectional", "classify"), weights="bf16"))
     model.run([Encoded(random_rows([100])[0])], Keep.REPEATED)
     assert model.cache.capacity == model.cache.stats().bytes == 0
 
 
 def test_a_cache_serves_one_session_and_goes_with_its_owner(windowed):
-    model = Model(windowed, "classify")
+    model = Model(windowed)
     model.run([Encoded([5])])
     config = model.cache.session_config
     with pytest.raises(ValueError, match="in use by another session"):

@@ -180,7 +180,7 @@ def test_an_endless_header_is_refused(server):
 
 def test_a_large_text_does_not_hold_others_up_at_the_tokenizer(start, folders, monkeypatch):
     server = start(folders["embedder"], max_tokens=16)
-    gate = Gate(monkeypatch, server.service.models[0].model.encoder, "encode")
+    gate = Gate(monkeypatch, server.service.models[0].task.encoder, "encode")
     large = server.send("/embed", {"inputs": "good " * 200_000})
     gate.wait_for_call()
     monkeypatch.undo()

@@ -8,8 +8,8 @@ import pytest
 from tokenizers import processors
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from tests.support.checkpoints import make_tokenizer
 from tests.support.generating import alone, greedy_ids, make_language_model
 from tests.support.reference import load_reference
@@ -34,7 +34,7 @@ def client(server):
 @pytest.fixture(scope="module")
 def scored(folders):
     """A greedy reply's tokens, each with the two most likely in its place."""
-    model = LanguageModel(folders["generator"], "generate")
+    model = LanguageModel(folders["generator"])
     return lambda prompt: alone(model, model.prompt(prompt).ids, Options(12, top_logprobs=2))[1]
 
 

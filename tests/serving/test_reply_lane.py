@@ -22,7 +22,7 @@ def held(start, folders, monkeypatch):
     def held(**settings):
         monkeypatch.setattr(scheduler, "SLICE_SECONDS", PATIENCE)
         server = start([folders["generator"], f"embedder={folders['embedder']}"], **settings)
-        gates.append(Gate(monkeypatch, server.service.models[0].model, "marked_logits"))
+        gates.append(Gate(monkeypatch, server.service.models[0].model, "next_token_logits"))
         return server, gates[-1]
 
     yield held
@@ -185,13 +185,13 @@ def test_a_reply_keeps_no_other_model_waiting(held):
 def test_a_reply_that_fails_takes_no_other_with_it(held, monkeypatch):
     server, gate = held()
     model = server.service.models[0].model
-    run = model.marked_logits
+    run = model.next_token_logits
 
     def spoiled(rows, keep):
         for row, logits in zip(rows, run(rows, keep), strict=True):
             yield logits * np.nan if without_scopes(row.ids[:1]) == token_ids(["bad"]) else logits
 
-    monkeypatch.setattr(model, "marked_logits", spoiled)
+    monkeypatch.setattr(model, "next_token_logits", spoiled)
     bodies = [request("yes", 3), request("bad", 3, stream=True), request("no", 3)]
     connections = send_in_order(server, gate, bodies)
     gate.let_go()

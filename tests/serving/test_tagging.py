@@ -1,5 +1,5 @@
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.running import tagger
+from onnxruntime_ep_amx.tasks.base import rounds
 from tests.serving.servers import wait_until
 
 TEXTS = ["the movie was good, no? " * 200, "", "bad Review " * 50]
@@ -7,7 +7,7 @@ TEXTS = ["the movie was good, no? " * 200, "", "bad Review " * 50]
 
 def test_a_request_holds_the_tokens_of_one_round(start, folders, monkeypatch):
     expected = amx.TokenClassifier(folders["tagger"]).predict(TEXTS)
-    monkeypatch.setattr(tagger, "_ROUND_TOKENS", 100)
+    monkeypatch.setattr(rounds, "_ROUND_TOKENS", 100)
     server = start(folders["tagger"], max_queued_tokens=150)
     found = server.post("/tag", inputs=TEXTS)
     assert len(found[0]) > 100

@@ -1,9 +1,16 @@
+from functools import partial
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxruntime_ep_amx.running.batching import MAX_RUN_TOKENS, TOKEN_BUDGET, batches
+from onnxruntime_ep_amx.running import batching
+from onnxruntime_ep_amx.running.batching import MAX_RUN_TOKENS, TOKEN_BUDGET, BatchCost
 from onnxruntime_ep_amx.text.tokenizing import common_length
 from tests.support.reference import random_rows
+
+
+def batches(rows, **model):
+    return batching.batches(rows, partial(BatchCost, **model))
 
 
 def distinct_tokens(rows):
@@ -35,6 +42,16 @@ def test_twenty_documents_cost_within_a_tenth_of_their_distinct_tokens(query, do
     rows = [start + row for row in random_rows([document] * 20)]
     runs = [[rows[index] for index in batch] for batch in batches(rows, fused=True)]
     assert sum(map(distinct_tokens, runs)) <= 1.1 * distinct_tokens(rows)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(rows=st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=12))
+def test_rows_cost_their_distinct_tokens_in_any_order(rows):
+    rows = [[*row, 3 + index] for index, row in enumerate(rows)]
+    cost = BatchCost(fused=True, extra=5)
+    for row in rows:
+        cost.add(row)
+    assert cost.tokens == distinct_tokens(rows) + 5 * len(rows)
 
 
 def test_identical_rows_stay_under_the_limit_of_a_run():

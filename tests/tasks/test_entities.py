@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxruntime_ep_amx.running.entities import find_entities
-from onnxruntime_ep_amx.running.schemes import read_tags
+from onnxruntime_ep_amx.tasks.tag import find_entities
+from onnxruntime_ep_amx.text.schemes import read_tags
 from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, load_tokenizer
 from onnxruntime_ep_amx.text.windows import Windows
 from onnxruntime_ep_amx.text.words import Word

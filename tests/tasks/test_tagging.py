@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.running.tagger import Tagger
+from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.tools.verify.tagging import WordPipeline
 from tests.support.checkpoints import make_tagger
 
@@ -98,9 +98,9 @@ def test_any_tokenizer_and_scheme_agree_with_the_reference(tmp_path, tokenizer, 
 
 def test_a_long_text_holds_no_more_memory_than_a_shorter(checkpoint, monkeypatch):
     tagger = amx.TokenClassifier(checkpoint)
-    (name,) = tagger._model.encoder.tokenizer.ids(["Paris"])[0]
+    (name,) = tagger._model.tokenizer.ids(["Paris"])[0]
 
-    def logits(_, rows):
+    def logits(_, rows, keep):
         return [np.eye(len(LABELS), dtype="f")[3 * np.equal(row.ids, name)] for row in rows]
 
     def peak(sentences):
@@ -113,8 +113,8 @@ def test_a_long_text_holds_no_more_memory_than_a_shorter(checkpoint, monkeypatch
         assert [(it.label, text[it.start : it.end]) for it in found] == [("LOC", "Paris")]
         return most
 
-    monkeypatch.setattr(Tagger, "_run_batch", logits)
-    monkeypatch.setattr("onnxruntime_ep_amx.running.tagger._ROUND_TOKENS", 1000)
+    monkeypatch.setattr(Model, "_run_batch", logits)
+    monkeypatch.setattr("onnxruntime_ep_amx.tasks.base.rounds._ROUND_TOKENS", 1000)
     assert peak(4500) < 1.3 * peak(1500)
 
 

@@ -134,7 +134,7 @@ def test_a_job_warns_once_and_not_for_each_batch(exported, caplog):
 
 
 def test_a_class_says_what_it_has_loaded(exported, isa):
-    classifier = amx.Classifier(folder=exported("classifier").folder, max_tokens=99)
+    classifier = amx.Classifier(model=exported("classifier").folder, max_tokens=99)
     assert classifier.labels == ["negative", "neutral", "positive"]
     assert (classifier.max_tokens, classifier.back_end) == (99, isa)
     assert repr(classifier).endswith(f"3 labels, up to 99 tokens, on {isa}>")

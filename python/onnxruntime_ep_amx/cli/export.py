@@ -3,8 +3,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxruntime_ep_amx.cli import options
-from onnxruntime_ep_amx.cli.prompting import listed, read_template
+from onnxruntime_ep_amx.cli.prompting import listed, read_text
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.task_table import TASKS
 
 
 def export(
@@ -12,7 +13,7 @@ def export(
     output: options.OutputFolder,
     task: Annotated[
         str | None,
-        Option(metavar="classify|rerank|embed|tag|generate", show_default="the checkpoint's"),
+        Option(metavar="|".join(TASKS), show_default="the checkpoint's"),
     ] = None,
     label: Annotated[
         list[str] | None,
@@ -60,7 +61,7 @@ def export(
         output,
         task=task,
         labels=_labels(label) if label else None,
-        template=read_template(template, template_file),
+        template=read_text("template", template, template_file),
         weights=weights,
         max_tokens=max_tokens,
         fuse=fuse,

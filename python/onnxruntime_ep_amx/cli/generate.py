@@ -40,7 +40,7 @@ def generate(
     kv_cache_mb: options.KvCacheMb = None,
 ) -> None:
     """Continue a text, or answer a conversation."""
-    from onnxruntime_ep_amx.tasks import Generator
+    from onnxruntime_ep_amx.tasks.generate import Generator
 
     given = _prompt(prompt, chat, conversation)
     generator = Generator(

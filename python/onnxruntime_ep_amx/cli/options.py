@@ -24,16 +24,12 @@ OutputFolder = Annotated[
 Weights = Annotated[
     str, Option(metavar="bf16|int8|int4", help="Fewer bits are less exact: check with verify.")
 ]
-Texts = Annotated[list[str] | None, Argument(metavar="TEXT", show_default=False)]
 Input = Annotated[
     Path | None,
     Option(
         metavar="FILE",
         help="CSV, TSV, JSON Lines, Parquet, Excel or lines; a folder or pattern; - is stdin.",
     ),
-]
-Column = Annotated[
-    str | None, Option(metavar="NAME", help="The column of texts.", show_default="text")
 ]
 Columns = Annotated[
     list[str] | None,
@@ -57,9 +53,6 @@ Sheet = Annotated[
 OutputFormat = Annotated[
     formats.Format | None, Option(metavar="csv|tsv|jsonl", help="For standard output.")
 ]
-MarkTruncated = Annotated[
-    bool, Option("--mark-truncated", help="Add a column that says whether a text was cut.")
-]
 SpecialTokens = Annotated[
     bool, Option("--special-tokens", help="Let texts that you have formatted spell special tokens.")
 ]
@@ -68,7 +61,12 @@ Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run the job on a Ray
 Threads = Annotated[int | None, Option(min=1, metavar="N", show_default="the CPUs allowed")]
 MaxTokens = Annotated[
     int | None,
-    Option(min=1, metavar="N", help="Cut texts to fit this many.", show_default="the export's"),
+    Option(
+        min=1,
+        metavar="N",
+        help="The most of a text, or of a window of it.",
+        show_default="the export's",
+    ),
 ]
 KvCacheMb = Annotated[
     float | None,

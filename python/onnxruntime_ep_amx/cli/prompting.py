@@ -1,15 +1,15 @@
-"""What export and classify share: a template and labels, from their flags."""
+"""A template and labels, from their flags."""
 
 from pathlib import Path
 
 from onnxruntime_ep_amx.messages import AmxError
 
 
-def read_template(text: str | None, file: Path | None) -> str | None:
+def read_text(flag: str, text: str | None, file: Path | None) -> str | None:
     if file is None:
         return text
     if text is not None:
-        raise AmxError("Give --template or --template-file, not both")
+        raise AmxError(f"Give --{flag} or --{flag}-file, not both")
     try:
         return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -1,4 +1,4 @@
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +9,7 @@ from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import read_manifest
 
 if TYPE_CHECKING:
-    from onnxruntime_ep_amx.jobs.source import Source
+    from onnxruntime_ep_amx.jobs.input_files import InputSpec
 
 
 def verify(
@@ -55,22 +55,24 @@ def verify(
     from onnxruntime_ep_amx.tools.verify.report import print_report
 
     folder = exported_folder(model, revision=revision)
-    scoring = Scoring(
-        read_manifest(folder).task,
-        folder,
+    scoring_to = partial(
+        Scoring.of,
+        model=folder,
         instruction=instruction,
         prompt_name=prompt_name,
         special_tokens=special_tokens,
+        threads=threads,
     )
+    scoring = scoring_to(task := read_manifest(folder).task)
     reading = (input, column or [], query_column, encoding, quoting, header_line, sheet)
-    source = scoring.source(*reading)
-    if scoring.task == "rerank" and query_column is None and input.is_file() and not _fits(source):
+    spec = scoring.input_spec(*reading)
+    if task == "rerank" and query_column is None and input.is_file() and not _fits(spec):
         # A checkpoint with one logit is exported to rerank, and may be meant to score one text.
-        classifying = replace(scoring, task="classify")
-        if _fits(texts := classifying.source(*reading)):
-            scoring, source = classifying, texts
-    rows = rows or (20 if scoring.task == "generate" else 200)
-    comparison = compare(scoring, source, label_column, rows, checkpoint, threads)
+        classifying = scoring_to("classify")
+        if _fits(texts := classifying.input_spec(*reading)):
+            scoring, spec = classifying, texts
+    rows = rows or (20 if task == "generate" else 200)
+    comparison = compare(scoring, spec, label_column, rows, checkpoint)
     print_report(comparison)
     if spelling := sum(row.spells_special for row in comparison.encoded):
         log.warning(special_tokens_warning(spelling, len(comparison.rows)))
@@ -82,12 +84,12 @@ def verify(
     print(f"\nEvery score is within the tolerance of {tolerance:g}.")
 
 
-def _fits(source: "Source") -> bool:
+def _fits(spec: "InputSpec") -> bool:
     """Whether the file has the columns."""
     from onnxruntime_ep_amx.jobs.reading import open_table
 
     try:
-        with open_table(source):
-            return len(source.columns) <= 2
+        with open_table(spec):
+            return len(spec.columns) <= 2
     except AmxError:
         return False

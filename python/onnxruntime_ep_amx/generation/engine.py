@@ -11,12 +11,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from onnxruntime_ep_amx._native import PAGE_TOKENS
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.reply import Delta, Reply
 from onnxruntime_ep_amx.messages import RunError
-from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.kv_cache import Keep
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scopes import Scopes, with_scopes
 from onnxruntime_ep_amx.running.sessions import warn_once
 
@@ -31,8 +31,8 @@ class _Member:
 
 class _Work(NamedTuple):
     reply: Reply
-    row: MarkedRow
-    guess: Sequence[int] = ()
+    row: LogitsRow
+    draft: Sequence[int] = ()
 
 
 class Engine:
@@ -43,17 +43,17 @@ class Engine:
         model: LanguageModel,
         *,
         prefill_tokens: int = 256,
-        guess_tokens: int = 7,
+        draft_tokens: int = 7,
         step_replies: int | None = None,
     ) -> None:
         """
         Args:
             prefill_tokens: The most tokens of prompts in one step, which the others must wait for.
-            guess_tokens: The most guessed tokens in one step. Each further reply takes one away,
+            draft_tokens: The most drafted tokens in one step. Each further reply takes one away,
                 since rows are nearly free only while reading the weights is what takes the time.
             step_replies: The most replies in one step. Further ones take turns with them.
         """
-        self._model, self._guess_tokens, self._step_replies = model, guess_tokens, step_replies
+        self._model, self._draft_tokens, self._step_replies = model, draft_tokens, step_replies
         self._steps = 0
         # Without a cache, each piece would compute those before it again.
         self._prefill_tokens = prefill_tokens if model.cache.capacity else model.max_tokens
@@ -87,18 +87,18 @@ class Engine:
 
         With `on_failure`, a reply whose own logits are at fault goes there, and only it leaves.
         """
-        running = self._taking_turns()
+        running = self._schedule()
         for reply in running:
             if reply.unread > 1 or len(reply.ids) % PAGE_TOKENS == 0:  # Once a page is enough.
                 self._skip_cached(reply)
         works = [*self._decoding(running), *self._prefilling(running)]
         replies, self._replies = self._replies, {}
-        logits = self._model.marked_logits([work.row for work in works], Keep.ALL)
+        logits = self._model.next_token_logits([work.row for work in works], Keep.ALL)
         deltas = []
         for work, its_logits in zip(works, logits, strict=True):
             try:
-                if work.row.marks:
-                    deltas.append(work.reply.advance(its_logits, work.guess))
+                if work.row.logits_to_keep:
+                    deltas.append(work.reply.advance(its_logits, work.draft))
             except RunError as error:
                 if not on_failure:
                     raise
@@ -107,7 +107,7 @@ class Engine:
         self._replies = {each: its for each, its in replies.items() if not each.finish_reason}
         return deltas
 
-    def _taking_turns(self) -> list[Reply]:
+    def _schedule(self) -> list[Reply]:
         """The replies of this step, in the order in which they came."""
         ranks, sizes = dict[Reply, int](), Counter[Hashable]()
         for reply, member in self._replies.items():
@@ -125,7 +125,7 @@ class Engine:
         room, held = cache.capacity, set[int]()
         for index, reply in enumerate(replies):
             pages = self._replies[reply].pages
-            room -= cache.room_for(len(reply.ids) + self._guess_tokens)
+            room -= cache.room_for(len(reply.ids) + self._draft_tokens)
             room += PAGE_TOKENS * len(pages & held)
             held |= pages
             if room < 0 < index and cache.capacity:
@@ -145,12 +145,12 @@ class Engine:
 
     def _decoding(self, running: list[Reply]) -> Iterator[_Work]:
         decoding = [reply for reply in running if reply.unread == 1]
-        room = max(0, self._guess_tokens + 1 - len(decoding))
+        room = max(0, self._draft_tokens + 1 - len(decoding))
         for reply in decoding:
-            guess = reply.guess(room)
-            room -= len(guess)
-            ids = self._scoped(reply, reply.ids + guess)
-            yield _Work(reply, MarkedRow(ids, 1 + len(guess)), guess)
+            draft = reply.draft(room)
+            room -= len(draft)
+            ids = self._scoped(reply, reply.ids + draft)
+            yield _Work(reply, LogitsRow(ids, 1 + len(draft)), draft)
 
     def _prefilling(self, running: list[Reply]) -> Iterator[_Work]:
         """Prompts share a step evenly, so that a short one never waits for a long one to end."""
@@ -160,7 +160,7 @@ class Engine:
             if piece := min(reply.unread, -(-room // (len(waiting) - index))):
                 room, reply.computed = room - piece, reply.computed + piece
                 ids = self._scoped(reply, reply.ids[: reply.computed])
-                yield _Work(reply, MarkedRow(ids, 0 if reply.unread else 1))
+                yield _Work(reply, LogitsRow(ids, 0 if reply.unread else 1))
 
     def _scoped(self, reply: Reply, ids: list[int]) -> list[int]:
         scopes = self._replies[reply].scopes

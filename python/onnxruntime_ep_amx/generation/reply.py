@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from onnxruntime_ep_amx.generation.guessing import Guesser
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.sampling import Sampler, most_likely
+from onnxruntime_ep_amx.generation.speculation import PromptLookup
 from onnxruntime_ep_amx.generation.stopping import TextStream
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
 from onnxruntime_ep_amx.text.vocabulary import Vocabulary
 
@@ -64,7 +64,7 @@ class Reply:
             model.max_tokens - len(prompt), options.max_new_tokens or model.max_tokens
         )
         self._sampler = Sampler(options, model.manifest)
-        self._guesser = Guesser(self.ids)
+        self._lookup = PromptLookup(self.ids)
         self._stream = TextStream([*options.stop_strings, *model.manifest.stop_strings])
         self._pieces: list[str] = []
         self._opens_text = options.is_message or not any(map(model.vocabulary.shown, prompt))
@@ -82,25 +82,25 @@ class Reply:
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def guess(self, most: int) -> list[int]:
-        return self._guesser.guess(min(most, self._most_tokens - self.completion_tokens - 1))
+    def draft(self, most: int) -> list[int]:
+        return self._lookup.draft(min(most, self._most_tokens - self.completion_tokens - 1))
 
-    def advance(self, logits: Floats, guess: Sequence[int]) -> Delta:
-        """`logits` follow the last token and each guessed one. They hold while the guess does."""
+    def advance(self, logits: Floats, draft: Sequence[int]) -> Delta:
+        """`logits` follow the last token and each drafted one. They hold while the draft does."""
         first_piece, tokens = len(self._pieces), []
-        for its_logits, guessed in zip(logits, [*guess, None], strict=True):
+        for its_logits, drafted in zip(logits, [*draft, None], strict=True):
             id = self._sampler.choose(its_logits, self.ids)
             self._append(id)
             if self._options.top_logprobs is not None and id not in self._model.end_tokens:
                 tokens.append(self._scored(id, its_logits, self._options.top_logprobs))
-            if self.finish_reason or id != guessed:
+            if self.finish_reason or id != drafted:
                 break
         self.computed = len(self.ids) - 1
         return Delta(self, "".join(self._pieces[first_piece:]), tokens, self.finish_reason)
 
     def _append(self, id: int) -> None:
         self.ids.append(id)
-        self._guesser.update()
+        self._lookup.update()
         ends = id in self._model.end_tokens
         if ends:
             self.finish_reason = "end"

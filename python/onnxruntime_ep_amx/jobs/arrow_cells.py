@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onnxruntime_ep_amx.jobs.cells import as_text, clock
-from onnxruntime_ep_amx.jobs.rows import unique
+from onnxruntime_ep_amx.tasks.base.columns import unique
 
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _SECONDS_A_DAY = 86_400

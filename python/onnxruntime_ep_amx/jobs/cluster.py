@@ -11,7 +11,7 @@ from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.messages import AmxError, RunError
-from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 
 try:
     import ray
@@ -20,25 +20,25 @@ except ImportError as error:
     raise AmxError("--ray needs Ray: pip install 'onnxruntime-ep-amx[ray]'") from error
 
 
-def score_on_ray(
-    scoring: Scoring, address: str, threads: int, windows: Iterable[list[Row]]
-) -> Iterator[Scored]:
+def score_on_ray(scoring: Scoring, address: str, windows: Iterable[list[Row]]) -> Iterator[Scored]:
     """One task a window. Ray runs a task again if its worker dies."""
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise AmxError(f"Cannot reach Ray at {address}: {error}") from error
     try:
+        threads = scoring.settings.threads or 1
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())  # type: ignore[no-untyped-call]
         if 0 < largest < threads:  # Such a task would wait for ever.
             raise AmxError(f"--threads is {threads}, and no Ray node has over {largest:g} CPUs")
-        scoring = dataclasses.replace(scoring, folder=scoring.folder.resolve())
+        settings = dataclasses.replace(scoring.settings, threads=threads)
+        scoring = dataclasses.replace(scoring, folder=scoring.folder.resolve(), settings=settings)
         task = ray.remote(_score).options(num_cpus=threads)
         running: deque[tuple[list[Row], Any]] = deque()
         for rows in windows:
             if rows:
                 texts_only = [Row(row.texts, place=row.place) for row in rows]
-                running.append((rows, task.remote(scoring, threads, texts_only)))
+                running.append((rows, task.remote(scoring, texts_only)))
             # Two windows a worker, so that none waits while results are written in order.
             ahead = 2 * ray.cluster_resources().get("CPU", 1) / threads if rows else 0
             while len(running) > ahead:
@@ -56,11 +56,11 @@ def _finish(rows: list[Row], pending: Any) -> Scored:
     return scored._replace(rows=rows)
 
 
-def _score(scoring: Scoring, threads: int, rows: list[Row]) -> Scored:
-    model = _open(scoring, threads)
-    return scoring.score(model, rows, scoring.encode(model, rows))._replace(rows=[])
+def _score(scoring: Scoring, rows: list[Row]) -> Scored:
+    task = _open(scoring)
+    return scoring.score(task, rows, scoring.encode(task, rows))._replace(rows=[])
 
 
 @functools.lru_cache(maxsize=1)
-def _open(scoring: Scoring, threads: int) -> Model:
-    return scoring.open(threads)
+def _open(scoring: Scoring) -> AnyTask:
+    return scoring.open()

@@ -21,8 +21,8 @@ from onnxruntime_ep_amx.jobs.rows import (
     Notices,
     Record,
     too_long,
-    unique,
 )
+from onnxruntime_ep_amx.tasks.base.columns import unique
 
 csv.field_size_limit(2 * MAX_ROW_CHARACTERS)  # Rows are measured before they reach the reader.
 

@@ -19,25 +19,24 @@ import numpy as np
 from onnxruntime_ep_amx.jobs.data_sets import is_data_set
 from onnxruntime_ep_amx.jobs.formats import Format
 from onnxruntime_ep_amx.jobs.reading import Table
-from onnxruntime_ep_amx.jobs.results import Column, Extras, Kind, Scored
+from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.jobs.writing import OutputFile, add_to_digest
 from onnxruntime_ep_amx.messages import log
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.stored.cache import cache_folder
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 
 _WINDOW_ROWS = 256
-# What version 1 did for each setting that came later.
-_LATER_SETTINGS = {"special_tokens": False, "prompt_name": None, "normalize": True, "raw": False}
 
 
 @dataclass
 class EarlierJob:
     file: OutputFile
     scoring: Scoring
-    model: Model
+    task: AnyTask
     table: Table
     results: Sequence[Column]
 
@@ -45,9 +44,9 @@ class EarlierJob:
         """`job` is what identifies this one today. Another job's rows are refused."""
         record = self.file.unfinished
         if self.file.version == 1:
-            record |= _LATER_SETTINGS | vars(Extras()) | {"input": record["input"][1]}
+            record["input"] = record["input"][1]
         self.file.require({key: job[key] for key in job if key not in ("header", "model")})
-        causes = [self._model_change(), self._input_change(), self._task_change()]
+        causes = [self._model_change(), self._input_change(), self.task.change_since_job_2]
         cause, kept = next(filter(None, causes), None), 0
         pairs = zip(self.table.rows(), islice(self._stored_results(), record["rows"]), strict=False)
         while not cause and (window := list(islice(pairs, _WINDOW_ROWS))):
@@ -82,18 +81,11 @@ class EarlierJob:
         is_read_as_before = (
             table.is_standard
             and table.format is not Format.PARQUET
-            and not is_data_set(table.source.path)
+            and not is_data_set(table.spec.path)
         )
         if not is_read_as_before and digest.hexdigest() != self.file.unfinished.get("input"):
             return "it read other cells from the input"
         self.file.require({"input": digest.hexdigest()})
-        return None
-
-    def _task_change(self) -> str | None:
-        if self.scoring.task == "tag":
-            return "it grouped entities in another way"
-        if self.model.adds_spaces_to_labels:
-            return "it scored the labels only without a space before them"
         return None
 
     def _unchanged(self, rows: list[Row]) -> tuple[int, str | None]:
@@ -103,9 +95,7 @@ class EarlierJob:
         for index, row in enumerate(rows):
             if any(self._was_misread(row.cells.get(key)) for key in self.table.text_keys):
                 return index, "it may have misread a text"
-            if cuts_otherwise and any(
-                it.truncated for it in self.scoring.encode(self.model, [row])
-            ):
+            if cuts_otherwise and any(it.truncated for it in self.scoring.encode(self.task, [row])):
                 return index, "it cut long texts in another way"
         return len(rows), None
 
@@ -155,7 +145,7 @@ def _written_results(
     width = len(next(reader, []))
     for cells in takewhile(lambda cells: len(cells) == width, reader):
         yield [
-            cell if column.kind is Kind.LABEL else json.loads(cell or "null")
+            cell if column.kind is Kind.TEXT else json.loads(cell or "null")
             for column, cell in zip(results, cells[-len(results) :], strict=True)
         ]
 
@@ -169,7 +159,7 @@ def _digest_of_version_1(table: Table) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
             return digest.hexdigest()
-        lines: Iterable[str] = shard.open_text(cleanup, table.source.encoding, newline=None)
+        lines: Iterable[str] = shard.open_text(cleanup, table.spec.encoding, newline=None)
         if table.header:
             lines = chain("\n" * table.header.end, islice(lines, table.header.end, None))
         elif not table.has_objects:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from onnxruntime_ep_amx.jobs.arrow_cells import cells_of
 from onnxruntime_ep_amx.jobs.data_sets import Partition
 from onnxruntime_ep_amx.jobs.parquet_metadata import Stored, range_index
-from onnxruntime_ep_amx.jobs.rows import BadLine, Record, unique
+from onnxruntime_ep_amx.jobs.rows import BadLine, Record
+from onnxruntime_ep_amx.tasks.base.columns import unique
 
 _BATCH_ROWS = 256
 _FAILURES = pa.ArrowException, OSError, ValueError, OverflowError, KeyError

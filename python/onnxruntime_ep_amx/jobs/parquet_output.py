@@ -15,9 +15,10 @@ from onnxruntime_ep_amx.jobs.offsets import with_written_offsets
 from onnxruntime_ep_amx.jobs.parquet_metadata import with_metadata
 from onnxruntime_ep_amx.jobs.reading import Table
 from onnxruntime_ep_amx.jobs.result_batches import Batches, joining
-from onnxruntime_ep_amx.jobs.results import Column, Scored
-from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS, unique
+from onnxruntime_ep_amx.jobs.results import Scored
+from onnxruntime_ep_amx.jobs.rows import MAX_ROW_CHARACTERS
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.tasks.base.columns import Column, unique
 
 _GROUP_ROWS = 2048  # What the writer holds in memory.
 

@@ -14,6 +14,7 @@ from onnxruntime_ep_amx.jobs.cells import HALF_CHARACTER, as_json, is_missing
 from onnxruntime_ep_amx.jobs.delimited import DelimitedReader
 from onnxruntime_ep_amx.jobs.formats import Format, Quoting
 from onnxruntime_ep_amx.jobs.header import HEAD_LINES, Header, find_header, plain_name
+from onnxruntime_ep_amx.jobs.input_files import InputSpec, Shard, find_shards
 from onnxruntime_ep_amx.jobs.model_texts import as_model_text
 from onnxruntime_ep_amx.jobs.objects import exact_cells, read_objects
 from onnxruntime_ep_amx.jobs.row_names import with_row_names
@@ -25,11 +26,10 @@ from onnxruntime_ep_amx.jobs.rows import (
     Row,
     Text,
     too_long,
-    unique,
 )
-from onnxruntime_ep_amx.jobs.source import Shard, Source, find_shards
 from onnxruntime_ep_amx.jobs.windows import arriving
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.tasks.base.columns import unique
 
 if TYPE_CHECKING:
     from onnxruntime_ep_amx.jobs.parquet_input import ParquetReader
@@ -41,12 +41,12 @@ _PIECE = 1 << 16
 
 
 @contextmanager
-def open_table(source: Source) -> Iterator["Table"]:
+def open_table(spec: InputSpec) -> Iterator["Table"]:
     """The whole input, checked. A pipe is copied for that."""
     with ExitStack() as cleanup:
-        shards = find_shards(source.path)
+        shards = find_shards(spec.path)
         shards[0].copy_pipe(cleanup)
-        yield Table(source, shards)
+        yield Table(spec, shards)
 
 
 class Table:
@@ -55,10 +55,10 @@ class Table:
     Of a pipe it reads only the start, and `length` is then None.
     """
 
-    def __init__(self, source: Source, shards: list[Shard], output: Format | None = None) -> None:
-        self.source, self.shards = source, shards
+    def __init__(self, spec: InputSpec, shards: list[Shard], output: Format | None = None) -> None:
+        self.spec, self.shards = spec, shards
         self.format = shards[0].format
-        if source.sheet is not None and self.format is not Format.XLSX:
+        if spec.sheet is not None and self.format is not Format.XLSX:
             raise AmxError("--sheet is for an Excel workbook")
         self.columns: dict[str, str] = {}  # Each key of a row's cells, and the header's name.
         self.has_objects = self.has_more_keys = False
@@ -76,8 +76,8 @@ class Table:
         else:
             self._check_files_in_one_quoting()
         if not self.columns:  # No object at all.
-            self.columns = {name: name for name in source.columns}
-        self.text_keys = [self.find(name) for name in source.columns]
+            self.columns = {name: name for name in spec.columns}
+        self.text_keys = [self.find(name) for name in spec.columns]
         self.first_conversation = next(
             (
                 self._row(*self._conversations[key])
@@ -140,8 +140,8 @@ class Table:
         """A backslash means the same in every row, also before the first that shows it."""
         is_delimited = self.format is not None and self.format.is_delimited
         is_from_spark = is_delimited and all(SPARK_PART.search(it.name) for it in self.shards)
-        if is_from_spark and not self.source.quoting and not self._doubling_marks():
-            self.source = self.source._replace(quoting=Quoting.BACKSLASH)
+        if is_from_spark and not self.spec.quoting and not self._doubling_marks():
+            self.spec = self.spec._replace(quoting=Quoting.BACKSLASH)
         self._check_files()
         if "backslash" in self._notices.given:
             if shard := self._doubling_marks():
@@ -149,13 +149,13 @@ class Table:
                     f'The input spells a quotation mark as \\", and {shard.name} also as "": say '
                     "which is meant with --quoting backslash or --quoting standard"
                 )
-            self.source, self.columns = self.source._replace(quoting=Quoting.BACKSLASH), {}
+            self.spec, self.columns = self.spec._replace(quoting=Quoting.BACKSLASH), {}
             self._check_files()
 
     def _doubling_marks(self) -> Shard | None:
         for shard in self.shards:
             with self._naming(shard), ExitStack() as cleanup:
-                if doubles_marks(_lines([], shard.open_text(cleanup, self.source.encoding))):
+                if doubles_marks(_lines([], shard.open_text(cleanup, self.spec.encoding))):
                     return shard
         return None
 
@@ -163,7 +163,7 @@ class Table:
         self.length = 0
         # A bad cell matters only under the key that the whole input turns out to mean.
         faults: dict[str, AmxError] = {}
-        wanted = {plain_name(name) for name in self.source.columns}
+        wanted = {plain_name(name) for name in self.spec.columns}
         for shard in self.shards:
             with self._naming(shard):
                 known, keys = -1, []
@@ -183,7 +183,7 @@ class Table:
                                 self._conversations.setdefault(key, (record, shard))
                         except BadLine as error:
                             faults.setdefault(key, AmxError(f"Cannot read {shard.name}: {error}"))
-        for name in self.source.columns if faults else []:
+        for name in self.spec.columns if faults else []:
             if fault := faults.get(self.find(name)):
                 raise fault
 
@@ -204,7 +204,7 @@ class Table:
     def _add_keys(self, record: Record) -> None:
         if self.has_objects and not record.cells.keys() <= self.columns.keys():
             for key in record.cells:
-                if len(self.columns) < MAX_COLUMNS or key in self.source.columns:
+                if len(self.columns) < MAX_COLUMNS or key in self.spec.columns:
                     self.columns[key] = key
                 elif key not in self.columns:
                     self.has_more_keys = True
@@ -231,7 +231,7 @@ class Table:
             raise AmxError(f"Cannot read {shard.name}: {cause}") from error
         except UnicodeError as error:
             raise AmxError(
-                f"{shard.name} is not {self.source.encoding} text: name its encoding, as in "
+                f"{shard.name} is not {self.spec.encoding} text: name its encoding, as in "
                 "--encoding cp1252 or --encoding utf-16"
             ) from error
 
@@ -256,14 +256,14 @@ class Table:
         from onnxruntime_ep_amx.jobs.workbook_input import SheetReader
 
         if not self._sheet or self._sheet[0] is not shard:
-            self._sheet = shard, SheetReader(shard.open(cleanup), self.source, self._notices)
+            self._sheet = shard, SheetReader(shard.open(cleanup), self.spec, self._notices)
         self._add_columns(self._sheet[1].names, shard)
         yield from self._sheet[1]
 
     def _text_records(self, shard: Shard, cleanup: ExitStack) -> Iterator[Record]:
-        format, text = shard.format, shard.open_text(cleanup, self.source.encoding)
+        format, text = shard.format, shard.open_text(cleanup, self.spec.encoding)
         start = _first_lines(text)
-        if format is None and self.source.lines:
+        if format is None and self.spec.lines:
             yield from self._line_records(_lines(start, text), shard)
         elif format is Format.JSONL or (not format and re.match(r"[\s\[]*[{\]]", "".join(start))):
             self.has_objects = True
@@ -274,7 +274,7 @@ class Table:
             yield from self._delimited_records(_lines(start, text), shard)
 
     def _line_records(self, lines: Iterable[str], shard: Shard) -> Iterator[Record]:
-        (key,) = self._add_columns(self.source.columns, shard)
+        (key,) = self._add_columns(self.spec.columns, shard)
         for number, line in enumerate(lines, 1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_long(number)
@@ -285,7 +285,7 @@ class Table:
                 yield Record(number, cells, len(line), json.dumps(cells, ensure_ascii=False))
 
     def _delimited_records(self, lines: Iterator[str], shard: Shard) -> Iterator[Record]:
-        column, given = self.source.columns[-1], self.source.header_line
+        column, given = self.spec.columns[-1], self.spec.header_line
         head: list[str] = []
         size = 0
         for line in islice(lines, (given or 0) + HEAD_LINES):
@@ -306,7 +306,7 @@ class Table:
                 "--header-line names another",
             )
         rest = chain(head[header.start :], lines)
-        reader = DelimitedReader(rest, header, self.source.quoting, self._notices)
+        reader = DelimitedReader(rest, header, self.spec.quoting, self._notices)
         self._add_columns(reader.names, shard)
         self.quotes_all |= reader.quotes_all
         yield from reader
@@ -316,8 +316,8 @@ class Table:
         """Joins a shard's columns to the others' by name, and returns the keys of its texts."""
         columns = dict(zip(unique(names), names, strict=True))
         columns |= {name: name for name in shard.partition if name not in columns}
-        keys = [_find(name, columns) for name in self.source.columns]
-        if self.columns and keys != [self.find(name) for name in self.source.columns]:
+        keys = [_find(name, columns) for name in self.spec.columns]
+        if self.columns and keys != [self.find(name) for name in self.spec.columns]:
             raise BadLine(f"it spells the column {keys[-1]!r} unlike the files before it")
         self.columns |= columns
         return keys

@@ -10,9 +10,10 @@ import numpy as np
 from onnxruntime_ep_amx.jobs.cells import as_json, as_text
 from onnxruntime_ep_amx.jobs.formats import Format
 from onnxruntime_ep_amx.jobs.offsets import with_written_offsets
-from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored, Values, short_floats
+from onnxruntime_ep_amx.jobs.results import Scored, short_floats
 from onnxruntime_ep_amx.jobs.rows import Notices, Row
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
 
 _FORMULA = re.compile(r"\s*(=|[-+@]\s*\S)")
 _NUMBER = re.compile(r"\s*[-+]([.,]?\d[\d.,:]*(e[-+]?\d+)?%?|inf|infinity)\s*", re.IGNORECASE)
@@ -116,7 +117,7 @@ def _spelled(kind: Kind, values: Values, is_json: bool) -> list[str]:
         return list(map(as_json if is_json else str, short_floats(np.asarray(values))))
     if kind is Kind.FLAG:
         return ["true" if value else "false" for value in values]
-    return list(map(_result_json, values)) if is_json or kind is Kind.RECORDS else list(values)
+    return list(values if kind is Kind.TEXT and not is_json else map(_result_json, values))
 
 
 def _result_json(value: Any) -> str:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnxruntime_ep_amx.jobs.results import Column, Kind, Scored
+from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import RunError
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind
 
 _TYPES = {
-    Kind.LABEL: pa.string(),
+    Kind.TEXT: pa.string(),
     Kind.SCORE: pa.float32(),
     Kind.FLAG: pa.bool_(),
+    Kind.INTEGER: pa.int64(),
     Kind.OFFSET: pa.int64(),
     Kind.VECTOR: pa.list_(pa.float32()),
 }

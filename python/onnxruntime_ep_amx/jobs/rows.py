@@ -48,18 +48,3 @@ class Notices:
 
 def too_long(line: int) -> BadLine:
     return BadLine(f"the row on line {line} is longer than {MAX_ROW_CHARACTERS:,} characters")
-
-
-def unique(names: Sequence[str]) -> list[str]:
-    """Keys for a header that repeats a name: the second `a` is `a_1`."""
-    taken, repeats = set(names), dict[str, int]()
-    keys = []
-    for name in names:
-        key = name
-        while name in repeats and key in taken:
-            repeats[name] += 1
-            key = f"{name}_{repeats[name]}"
-        repeats.setdefault(name, 0)
-        taken.add(key)
-        keys.append(key)
-    return keys

@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxruntime_ep_amx.jobs.formats import Format, format_of
+from onnxruntime_ep_amx.jobs.input_files import InputSpec, Shard, find_shards, refuse_overlap
 from onnxruntime_ep_amx.jobs.progress import reporting
 from onnxruntime_ep_amx.jobs.reading import MAX_COLUMNS, Table
 from onnxruntime_ep_amx.jobs.rendering import Lines
 from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.jobs.scoring import Scoring, score_here
-from onnxruntime_ep_amx.jobs.source import Shard, Source, find_shards, refuse_overlap
 from onnxruntime_ep_amx.jobs.windows import windows
 from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output, output_format
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.stored.checksums import digest
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, named_apart
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.terminal import printable
 
 if TYPE_CHECKING:
@@ -36,30 +37,28 @@ class Destination(NamedTuple):
     resume: bool = False
 
 
-class Workers(NamedTuple):
-    threads: int | None = None
-    ray: str | None = None
-
-
-def run_job(scoring: Scoring, source: Source, destination: Destination, workers: Workers) -> None:
+def run_job(
+    scoring: Scoring, spec: InputSpec, destination: Destination, ray: str | None = None
+) -> None:
     output = destination.path
     if destination.resume and not output:
         raise AmxError("--resume needs the job's output file, in -o")
-    shards = find_shards(source.path)
-    format = _format(destination, shards[0], scoring.task)
-    refuse_overlap(source.path, shards, output)
+    shards = find_shards(spec.path)
+    format = output_format(output) if output else destination.format
+    refuse_overlap(spec.path, shards, output)
     with ExitStack() as cleanup:
         file = output and cleanup.enter_context(open_output(output, destination.resume))
-        model = scoring.open(workers.threads)
-        scoring.check(model, texts=len(source.columns))
+        task = scoring.open()
+        scoring.check(task, len(spec.columns))
+        format = format or _printed_format(shards[0], task.columns(scoring.options))
         if file and _reads_twice(file, shards[0]):
             shards[0].copy_pipe(cleanup)
-        table = Table(source, shards, format)
+        table = Table(spec, shards, format)
         if table.has_more_keys and format is not Format.JSONL:
             raise AmxError(f"The input has over {MAX_COLUMNS:,} keys: write it as JSON Lines")
         if table.first_conversation:  # A model with no chat template refuses them all.
-            scoring.encode(model, [table.first_conversation])
-        job = _Job(scoring, model, table, workers)
+            scoring.encode(task, [table.first_conversation])
+        job = _Job(scoring, task, table, ray)
         gc.freeze()  # Or each window of rows has the collector walk every module's objects again.
         cleanup.callback(gc.unfreeze)
         if file:
@@ -71,12 +70,13 @@ def run_job(scoring: Scoring, source: Source, destination: Destination, workers:
 @dataclasses.dataclass
 class _Job:
     scoring: Scoring
-    model: Model
+    task: AnyTask
     table: Table
-    workers: Workers
+    ray: str | None
 
     def __post_init__(self) -> None:
-        self.results = self.scoring.columns(self.model, beside=self.table.columns.values())
+        columns = self.task.columns(self.scoring.options)
+        self.results = named_apart(columns, self.table.columns.values())
 
     def print(self, format: Format) -> None:
         lines = self._lines(format)
@@ -87,10 +87,11 @@ class _Job:
     def save(self, file: OutputFile) -> None:
         renderer = self._renderer(file.format)
         rows, identity = self.table.rows_and_pauses(), self._identity(file.format)
+        file.assume(self.scoring.default_record())
         if file.is_from_earlier_release:
             from onnxruntime_ep_amx.jobs.migration import EarlierJob
 
-            earlier = EarlierJob(file, self.scoring, self.model, self.table, self.results)
+            earlier = EarlierJob(file, self.scoring, self.task, self.table, self.results)
             finished = earlier.finished_windows(identity)
             parts = ((renderer.render(scored), scored.rows) for scored in finished)
             file.migrate(identity, chain([(renderer.header(), [])], parts))
@@ -113,8 +114,7 @@ class _Job:
         if format is Format.XLSX:
             from onnxruntime_ep_amx.jobs.workbook_output import WorkbookOutput
 
-            width = self.scoring.dimensions or self.model.manifest.dimensions or self.model.width
-            return WorkbookOutput(self.table, self.results, width)
+            return WorkbookOutput(self.table, self.results)
         return self._lines(format)
 
     def _lines(self, format: Format) -> Lines:
@@ -123,28 +123,25 @@ class _Job:
         return Lines(format, table.columns, self.results, key, quotes_empty=not table.quotes_all)
 
     def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
-        scoring, model, (threads, ray) = self.scoring, self.model, self.workers
-        most_tokens = sys.maxsize if scoring.task == "tag" else model.max_tokens  # It cuts nothing.
+        scoring, task = self.scoring, self.task
+        most_tokens = sys.maxsize if task.is_windowed(scoring.options) else task.max_tokens
         work = windows(rows, scoring.window_tokens(), most_tokens)
-        if ray:
+        if self.ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 
-            results = score_on_ray(scoring, ray, threads or 1, work)
+            results = score_on_ray(scoring, self.ray, work)
         else:
-            log.info(f"Back end: {model.back_end}")
-            results = score_here(scoring, model, work)
-        return reporting(results, done, self.table.length, model.max_tokens, bar=bar)
+            log.info(f"Back end: {task.model.back_end}")
+            results = score_here(scoring, task, work)
+        return reporting(results, done, self.table.length, task.max_tokens, bar=bar)
 
     def _identity(self, format: Format) -> dict[str, Any]:
         """What must not change between a job's start and its end, besides its finished rows."""
-        settings, table = dataclasses.asdict(self.scoring), self.table
-        del settings["folder"], settings["kv_cache_mb"]
+        table = self.table
         names = [column.name for column in self.results]
         names += table.columns.values() if format.is_delimited else []
         return {
-            **settings.pop("extras"),
-            **settings,
-            "labels": self.scoring.labels and [*map(list, self.scoring.labels)],  # As in JSON.
+            **self.scoring.record(),
             "model": {file.name: digest(file) for file in self.scoring.model_files()},
             "column": [table.columns[key] for key in table.text_keys],
             "header": hashlib.sha256(ascii(names).encode()).hexdigest(),
@@ -156,13 +153,13 @@ def print_lines(lines: bytes) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _format(destination: Destination, input: Shard, task: str) -> Format:
-    if destination.path:
-        return output_format(destination.path)
-    format = destination.format or format_of(input.suffix)
-    if format and format.is_text:
-        return format
-    return Format.JSONL if task == "embed" else Format.TSV
+def usual_format(columns: list[Column]) -> Format:
+    return Format.JSONL if any(column.kind is Kind.VECTOR for column in columns) else Format.TSV
+
+
+def _printed_format(input: Shard, columns: list[Column]) -> Format:
+    format = format_of(input.suffix)
+    return format if format and format.is_text else usual_format(columns)
 
 
 def _reads_twice(file: OutputFile, input: Shard) -> bool:

@@ -19,8 +19,9 @@ from openpyxl.xml.functions import iterparse
 
 from onnxruntime_ep_amx.jobs.cells import ErrorValue, PaddedNumber, as_text
 from onnxruntime_ep_amx.jobs.header import HEAD_LINES, find_header, plain_name
-from onnxruntime_ep_amx.jobs.rows import BadLine, Notices, Record, unique
-from onnxruntime_ep_amx.jobs.source import Source
+from onnxruntime_ep_amx.jobs.input_files import InputSpec
+from onnxruntime_ep_amx.jobs.rows import BadLine, Notices, Record
+from onnxruntime_ep_amx.tasks.base.columns import unique
 
 MAX_UNPACKED_BYTES = 512 << 20
 
@@ -36,17 +37,17 @@ _Rows = dict[int, dict[int, _Cell]]  # The cells that are not empty, by row and 
 class SheetReader:
     """Holds the whole sheet, as a workbook's texts are stored apart from its rows."""
 
-    def __init__(self, file: IO[bytes], source: Source, notices: Notices) -> None:
+    def __init__(self, file: IO[bytes], spec: InputSpec, notices: Notices) -> None:
         _check_size(file)
         with _as_bad_file():
-            sheet = _choose_sheet(_Workbook.sheets(file), source, notices)
+            sheet = _choose_sheet(_Workbook.sheets(file), spec, notices)
             rows, unsaved = _read(sheet)
             if unsaved:
                 _add_formulas(
                     _Workbook.sheets(file, formulas=True)[sheet.title], rows, unsaved, notices
                 )
-        header_row = _header_row(rows, source)
-        if min(rows) < header_row and not source.header_line:
+        header_row = _header_row(rows, spec)
+        if min(rows) < header_row and not spec.header_line:
             notices.give(
                 "title",
                 f"the header is in row {header_row}, and the rows above it are left out; "
@@ -120,20 +121,20 @@ def _as_bad_file() -> Iterator[None]:
             raise BadLine(f"the workbook is damaged: {error.__cause__ or error}") from error
 
 
-def _choose_sheet(sheets: dict[str, Any], source: Source, notices: Notices) -> Any:
-    listed, column = ", ".join(map(repr, sheets)), source.columns[-1]
-    if source.sheet is not None:
+def _choose_sheet(sheets: dict[str, Any], spec: InputSpec, notices: Notices) -> Any:
+    listed, column = ", ".join(map(repr, sheets)), spec.columns[-1]
+    if spec.sheet is not None:
         for title, sheet in sheets.items():
-            if plain_name(title) == plain_name(source.sheet):
-                return sheets.get(source.sheet, sheet)
-        raise BadLine(f"it has no sheet {source.sheet!r}, only {listed}")
+            if plain_name(title) == plain_name(spec.sheet):
+                return sheets.get(spec.sheet, sheet)
+        raise BadLine(f"it has no sheet {spec.sheet!r}, only {listed}")
     heads = {
         title: head
         for title, sheet in sheets.items()
-        if sheet.sheet_state == "visible" and (head := _read(sheet, _head_rows(source))[0])
+        if sheet.sheet_state == "visible" and (head := _read(sheet, _head_rows(spec))[0])
     }
     if len(heads) > 1:
-        heads = {title: head for title, head in heads.items() if _has(head, source)}
+        heads = {title: head for title, head in heads.items() if _has(head, spec)}
     if len(heads) != 1:
         having = f"the sheets {', '.join(map(repr, heads))} each have" if heads else "no sheet has"
         raise BadLine(f"{having} a column {column!r}: choose one of {listed} with --sheet")
@@ -143,25 +144,25 @@ def _choose_sheet(sheets: dict[str, Any], source: Source, notices: Notices) -> A
     return sheets[title]
 
 
-def _head_rows(source: Source) -> int:
-    return source.header_line or HEAD_LINES
+def _head_rows(spec: InputSpec) -> int:
+    return spec.header_line or HEAD_LINES
 
 
-def _has(rows: _Rows, source: Source) -> bool:
+def _has(rows: _Rows, spec: InputSpec) -> bool:
     try:
-        header = rows[_header_row(rows, source)]
+        header = rows[_header_row(rows, spec)]
     except BadLine:  # Which row is its header matters only if it is the one to be read.
         header = dict(enumerate(cell for row in rows.values() for cell in row.values()))
-    return plain_name(source.columns[-1]) in (plain_name(str(it.value)) for it in header.values())
+    return plain_name(spec.columns[-1]) in (plain_name(str(it.value)) for it in header.values())
 
 
-def _header_row(rows: _Rows, source: Source) -> int:
+def _header_row(rows: _Rows, spec: InputSpec) -> int:
     """By the rules for a delimited file."""
     lines = []
-    for number in range(1, _head_rows(source) + 1):
+    for number in range(1, _head_rows(spec) + 1):
         names = (" ".join(str(cell.value).split()) for cell in rows.get(number, {}).values())
         lines.append("\t".join('"' + name.replace('"', '""') + '"' for name in names) + "\n")
-    return find_header(lines, source.columns[-1], source.header_line, "\t").start + 1
+    return find_header(lines, spec.columns[-1], spec.header_line, "\t").start + 1
 
 
 def _read(sheet: Any, limit: int | None = None) -> tuple[_Rows, set[tuple[int, int]]]:

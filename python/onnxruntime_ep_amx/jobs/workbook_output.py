@@ -18,9 +18,8 @@ from onnxruntime_ep_amx.jobs.arrow_cells import cells_of
 from onnxruntime_ep_amx.jobs.cells import ErrorValue, PaddedNumber, as_json, as_text
 from onnxruntime_ep_amx.jobs.reading import MAX_COLUMNS, Table
 from onnxruntime_ep_amx.jobs.result_batches import Batches, joining, read_batches
-from onnxruntime_ep_amx.jobs.results import Column, Kind
-from onnxruntime_ep_amx.jobs.rows import unique
 from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.tasks.base.columns import Column, unique
 
 MAX_CELL_CHARACTERS = 32_767
 MAX_DIMENSIONS = 2048  # Each takes some 13 characters of a cell.
@@ -35,15 +34,17 @@ _TO_ESCAPE = re.compile(f"[{_NOT_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_XML}])")
 
 
 class WorkbookOutput(Batches):
-    def __init__(self, table: Table, results: Sequence[Column], width: int) -> None:
-        """Refuses what a sheet cannot hold. `width` is the length of a vector, if there is one."""
+    def __init__(self, table: Table, results: Sequence[Column]) -> None:
+        """Refuses what a sheet cannot hold."""
         super().__init__(results)
         self._table = table
-        if any(column.kind is Kind.VECTOR for column in results) and width > MAX_DIMENSIONS:
-            raise AmxError(
-                f"A cell of the column {results[0].name!r} holds at most {MAX_DIMENSIONS:,} "
-                f"dimensions in Excel, not {width:,}: add --dimensions, or {_OTHER_FORMATS}"
-            )
+        for column in results:
+            if column.width > MAX_DIMENSIONS:
+                raise AmxError(
+                    f"A cell of the column {column.name!r} holds at most {MAX_DIMENSIONS:,} "
+                    f"dimensions in Excel, not {column.width:,}: add --dimensions, or "
+                    f"{_OTHER_FORMATS}"
+                )
         for count, limit, unit in (
             ((table.length or 0) + 1, MAX_ROW, "rows"),
             (len(table.columns) + len(results), MAX_COLUMNS, "columns"),

@@ -68,6 +68,11 @@ class OutputFile:
     def stopped_at(self) -> int:
         return self._record.stat().st_mtime_ns
 
+    def assume(self, defaults: dict[str, Any]) -> None:
+        """What a record lacks, as it was written before there was such a choice."""
+        if self.unfinished:
+            self.unfinished = defaults | self.unfinished
+
     def begin(self, job: dict[str, Any], header: bytes, rows: Iterator[Row]) -> None:
         """Writes the header, or else takes from `rows` those that are finished."""
         self._job = job

@@ -1,5 +1,6 @@
 """Which rows of token ids run together. A fused model's results do not depend on it."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -17,77 +18,111 @@ MAX_RUN_TOKENS = 131_072
 # A batch may outgrow the budget until it computes this many times the prefix that the next batch
 # would have to compute again, as a reranker's long query would be.
 _PREFIX_AMORTIZATION = 12
-# The most logits of one run, 128 MB: 220 marked tokens with a vocabulary as large as Qwen's.
+# The most logits of one run, 128 MB: 220 positions with a vocabulary as large as Qwen's.
 _MOST_LOGITS = 2**25
 
 
-class MarkedRow(NamedTuple):
+class LogitsRow(NamedTuple):
     ids: list[int]
-    marks: int  # How many of its last tokens want the logits of the whole vocabulary.
+    logits_to_keep: int  # How many of its last positions want those of the whole vocabulary.
+
+
+class BatchCost:
+    """What one run computes, as rows join it in any order.
+
+    A fused model computes no padding. If causal it also computes a shared prefix once, and none of
+    a row's first tokens that are `cached`. Each row brings `extra` tokens beside its own.
+    """
+
+    def __init__(
+        self,
+        *,
+        fused: bool,
+        causal: bool = True,
+        cached: Callable[[list[int]], int] = lambda _: 0,
+        extra: int = 0,
+    ) -> None:
+        self.shares_prefixes = fused and causal
+        self._fused, self._cached, self._extra = fused, cached, extra
+        self._sorted: list[tuple[list[int], int]] = []  # Each row, and how much of it is cached.
+        self._rows = self._width = self._distinct = self._logits = 0
+        self.saved = 0  # How many more tokens the last row would cost in a batch of its own.
+
+    @property
+    def tokens(self) -> int:
+        own = self._distinct if self._fused else self._rows * self._width
+        return own + self._rows * self._extra
+
+    def add(self, ids: list[int], logits: int = 0) -> int:
+        """Gives the tokens that the batch now has."""
+        free = self._free(ids) if self.shares_prefixes else 0
+        self._rows, self._width = self._rows + 1, max(self._width, len(ids), 1)
+        self._distinct += max(len(ids) - free, 1)
+        self._logits += logits
+        return self.tokens
+
+    def fits(self, budget: int) -> bool:
+        is_possible = self._rows * self._width <= MAX_RUN_TOKENS and self._logits <= _MOST_LOGITS
+        return is_possible and self.tokens <= budget
+
+    def _free(self, ids: list[int]) -> int:
+        place = bisect(self._sorted, (ids,))
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        shared, cached = max(
+            ((common_length(ids, other), its) for other, its in neighbours), default=(0, 0)
+        )
+        if shared <= cached + 1:  # Or else it leaves the cache where its neighbour did.
+            cached = self._cached(ids)
+        self._sorted.insert(place, (ids, cached))
+        self.saved = max(shared - cached, 0)
+        return max(shared, cached)
 
 
 def batches(
-    rows: Sequence[list[int]],
-    *,
-    fused: bool,
-    causal: bool = True,
-    budget: int = TOKEN_BUDGET,
-    cached: Callable[[list[int]], int] = lambda _: 0,
+    rows: Sequence[list[int]], new_cost: Callable[[], BatchCost], budget: int = TOKEN_BUDGET
 ) -> Iterator[list[int]]:
-    """The indices of each batch.
+    """The indices of each batch: of rows that begin alike if that saves work, or of like length.
 
-    A fused model computes no padding. If causal it also computes a shared prefix once, so it gets
-    rows in dictionary order. Any other model gets rows of similar length. `cached` tells how many
-    of a row's first tokens cost nothing, and is asked anew after each batch.
+    Each is made when it is asked for, and so counts what those before it have left in the cache.
     """
-    shares = fused and causal
-    order = sorted(range(len(rows)), key=lambda index: rows[index] if shares else len(rows[index]))
-    batch: list[int] = []
-    distinct = width = free = 0
-    for index in order:
-        row = rows[index]
-        shared = common_length(row, rows[batch[-1]]) if batch and shares else 0
-        if shared <= free + 1:  # Or else it leaves the cache where the row before it did.
-            free = cached(row)
-        distinct, width = distinct + len(row) - max(shared, free), max(width, len(row), 1)
-        cells = (len(batch) + 1) * width
-        if fused:
-            most = max(budget, _PREFIX_AMORTIZATION * (shared - free))
-            full = distinct > most or cells > MAX_RUN_TOKENS
-        else:
-            full = cells > budget
-        if batch and full:
+    batch, cost = list[int](), new_cost()
+    keys = rows if cost.shares_prefixes else [*map(len, rows)]
+    for index in sorted(range(len(rows)), key=keys.__getitem__):
+        cost.add(rows[index])
+        if batch and not cost.fits(max(budget, _PREFIX_AMORTIZATION * cost.saved)):
             yield batch
-            free = cached(row)
-            batch, distinct, width = [], len(row) - free, len(row)
+            batch, cost = [], new_cost()
+            cost.add(rows[index])
         batch.append(index)
     if batch:
         yield batch
 
 
-def marked_batches(
-    rows: Iterable[MarkedRow], vocab_size: int, *, fused: bool
-) -> Iterator[list[MarkedRow]]:
-    """In their order, and as few as memory allows. The caller keeps the new tokens in bounds."""
-    most_cells = MAX_RUN_TOKENS if fused else TOKEN_BUDGET
-    batch: list[MarkedRow] = []
-    marks = width = 0
+def logits_batches(
+    rows: Iterable[LogitsRow], vocab_size: int, *, fused: bool
+) -> Iterator[list[LogitsRow]]:
+    """In their order, and as few as memory allows.
+
+    The caller keeps the new tokens in bounds, so no decoding step searches for shared prefixes.
+    """
+    batch, cost = list[LogitsRow](), BatchCost(fused=fused, causal=False)
     for row in rows:
-        marks, width = marks + row.marks, max(width, len(row.ids))
-        if batch and (marks * vocab_size > _MOST_LOGITS or (len(batch) + 1) * width > most_cells):
+        cost.add(row.ids, logits := row.logits_to_keep * vocab_size)
+        if batch and not cost.fits(MAX_RUN_TOKENS if fused else TOKEN_BUDGET):
             yield batch
-            batch, marks, width = [], row.marks, len(row.ids)
+            batch, cost = [], BatchCost(fused=fused, causal=False)
+            cost.add(row.ids, logits)
         batch.append(row)
     if batch:
         yield batch
 
 
-def marked_inputs(rows: Sequence[MarkedRow]) -> dict[str, NDArray[np.int64]]:
+def logits_inputs(rows: Sequence[LogitsRow]) -> dict[str, NDArray[np.int64]]:
     """By slices alone. Between decoding steps the CPU's caches are cold, and each call counts."""
     inputs = np.zeros((3, len(rows), max(1, *(len(row.ids) for row in rows))), np.int64)
-    for index, (ids, marks) in enumerate(rows):
+    for index, (ids, kept) in enumerate(rows):
         inputs[0, index, : len(ids)] = ids
-        inputs[1, index, : len(ids)] = inputs[2, index, len(ids) - marks : len(ids)] = 1
+        inputs[1, index, : len(ids)] = inputs[2, index, len(ids) - kept : len(ids)] = 1
     return {"input_ids": inputs[0], "attention_mask": inputs[1], "logits_mask": inputs[2]}
 
 

@@ -2,48 +2,34 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.batching import LogitsRow, batches
+from onnxruntime_ep_amx.running.kv_cache import Keep, keep_for
+from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scopes import shortened, without_scopes
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
-from onnxruntime_ep_amx.stored.manifest import Manifest
+from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.text.spellings import TAIL_TOKENS, Spellings, continuations
-from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, common_length, valid_unicode
+from onnxruntime_ep_amx.text.tokenizing import common_length
 
 Path = tuple[int, ...]
 
 # What is left of a label when longer ones take all of it, as far as float32 logits can tell.
 _LEAST_SHARE = 2.0**-24
 # A row runs whole, so a long label takes several. This many fit a run's logits at any vocabulary.
-_MOST_ROW_MARKS = 128
-
-
-def as_classifier(manifest: Manifest, template: str | None, spellings: Spellings) -> Manifest:
-    """What the folder would say, had it been exported with this template and these labels."""
-    if manifest.task == "generate":
-        manifest = replace(
-            manifest, task="classify", score_function="softmax", keep_chat_suffix=True
-        )
-    if template is None:
-        return manifest
-    if not isinstance(template, str):
-        raise AmxError(f"A template must be a string, not {type(template).__name__}")
-    variables = manifest.chat_variables | {"add_generation_prompt": False}
-    return replace(manifest, template=valid_unicode(template), chat_variables=variables)
+_MOST_ROW_POSITIONS = 128
 
 
 class _Branch(NamedTuple):
     """A label's tokens, up to the last that is followed by another."""
 
     ids: Path
-    first_mark: int  # After so many of them come the first logits that no earlier branch gives.
+    first_position: int  # After so many of them come the first logits that no earlier branch gives.
 
 
 class LabelTree:
@@ -60,7 +46,7 @@ class LabelTree:
         starts: list[Path] = []  # The labels that end on that path.
         for ids in sorted(label_of):
             shared = common_length(previous, ids)
-            self._add_branch(_Branch(ids[:-1], first_mark=min(shared + 1, len(previous))))
+            self._add_branch(_Branch(ids[:-1], first_position=min(shared + 1, len(previous))))
             del path[shared + 1 :]
             for id in ids[shared:]:
                 parents.append(path[-1])
@@ -78,18 +64,18 @@ class LabelTree:
         self._bounds = np.cumsum([0, *counts])
 
     @property
-    def marks(self) -> int:
+    def positions(self) -> int:
         return len(self._inner)
 
-    def rows(self, prompt: list[int]) -> Iterator[MarkedRow]:
+    def rows(self, prompt: list[int]) -> Iterator[LogitsRow]:
         start = shortened(prompt, len(prompt) - self._replaced)
-        for ids, first_mark in self._branches:
-            for first in range(first_mark, len(ids) + 1, _MOST_ROW_MARKS):
-                last = min(first + _MOST_ROW_MARKS - 1, len(ids))
-                yield MarkedRow([*start, *ids[:last]], last + 1 - first)
+        for ids, first_position in self._branches:
+            for first in range(first_position, len(ids) + 1, _MOST_ROW_POSITIONS):
+                last = min(first + _MOST_ROW_POSITIONS - 1, len(ids))
+                yield LogitsRow([*start, *ids[:last]], last + 1 - first)
 
     def log_probabilities(self, logits: Iterator[Floats]) -> dict[str, float]:
-        """Takes the logits of its rows' marked tokens, and no more."""
+        """Takes the logits of its rows' positions, and no more."""
         by_node = np.zeros(len(self._tokens))
         for node, (first, last), its in zip(
             self._inner, pairwise(self._bounds), logits, strict=False
@@ -110,34 +96,39 @@ class LabelTree:
         return totals
 
     def _add_branch(self, branch: _Branch) -> None:
-        if branch.first_mark > len(branch.ids):
+        if branch.first_position > len(branch.ids):
             return
-        if self._branches and self._branches[-1].ids == branch.ids[: branch.first_mark - 1]:
-            branch = branch._replace(first_mark=self._branches.pop().first_mark)  # It goes on.
+        if self._branches and self._branches[-1].ids == branch.ids[: branch.first_position - 1]:
+            earlier = self._branches.pop()  # It goes on.
+            branch = branch._replace(first_position=earlier.first_position)
         self._branches.append(branch)
 
 
 class ZeroShot:
-    def __init__(self, tokenizer: TextTokenizer, spellings: Spellings) -> None:
-        self._names = list(spellings)
+    def __init__(self, model: Model, spellings: Spellings) -> None:
+        self._model, self._names = model, list(spellings)
 
         @functools.lru_cache(maxsize=16)
         def tree_after(tail: Path) -> LabelTree:
-            return LabelTree(*continuations(tokenizer, tail, spellings))
+            return LabelTree(*continuations(model.tokenizer, tail, spellings))
 
         self._tree_after = tree_after
         # This also refuses labels that cannot be told apart.
-        self.label_tokens = tree_after(()).marks
+        self.label_tokens = tree_after(()).positions
 
-    def logits(
-        self, prompts: Sequence[list[int]], run: Callable[[Iterable[MarkedRow]], Iterator[Floats]]
-    ) -> Floats:
-        """[prompts, labels]. A prompt's rows share its tokens, and the labels' common starts."""
-        prompts = [prompt or [0] for prompt in prompts]  # As PackTokens reads an empty row.
+    def run(self, rows: Sequence[Encoded], keep: Keep | None = None) -> Floats:
+        """[prompts, labels]."""
+        prompts = [row.ids or [0] for row in rows]  # As PackTokens reads an empty row.
+        keep = keep_for(prompts) if keep is None else keep
+        logits = np.empty((len(rows), len(self._names)), np.float32)
+        for batch in batches(prompts, self._model.batch_cost):
+            logits[batch] = self._run_batch([prompts[index] for index in batch], keep)
+        return logits
+
+    def _run_batch(self, prompts: list[list[int]], keep: Keep) -> list[list[float]]:
+        """A prompt's rows share its tokens, and the labels' common starts."""
         trees = [self._tree_after(tuple(without_scopes(it[-TAIL_TOKENS:]))) for it in prompts]
-        by_row = run(
-            row for tree, prompt in zip(trees, prompts, strict=True) for row in tree.rows(prompt)
-        )
-        logits = chain.from_iterable(by_row)
+        rows = (row for tree, it in zip(trees, prompts, strict=True) for row in tree.rows(it))
+        logits = chain.from_iterable(self._model.next_token_logits(rows, keep))
         found = [tree.log_probabilities(logits) for tree in trees]
-        return np.array([[its[name] for name in self._names] for its in found], np.float32)
+        return [[its[name] for name in self._names] for its in found]

@@ -65,17 +65,13 @@ def create_app(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise AmxError(f"Two models are named {repeated[0]}: write one as NAME=MODEL")
     caches = sum(read_manifest(each.folder).causal for each in located)
-    served = [
-        ServedModel(
-            each,
-            threads=threads,
-            max_tokens=max_tokens,
-            special_tokens=special_tokens,
-            kv_cache_mb=default_mb(max(caches, 1)) if kv_cache_mb is None else kv_cache_mb,
-            takes_turns=len(located) > 1,
-        )
-        for each in located
-    ]
+    settings = {
+        "threads": threads,
+        "max_tokens": max_tokens,
+        "special_tokens": special_tokens,
+        "kv_cache_mb": default_mb(max(caches, 1)) if kv_cache_mb is None else kv_cache_mb,
+    }
+    served = [ServedModel(each, settings, shares_cores=len(located) > 1) for each in located]
     for each in located:
         page_in(each.folder / WEIGHTS_FILE)
 

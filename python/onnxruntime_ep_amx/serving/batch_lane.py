@@ -3,21 +3,19 @@
 import asyncio
 import math
 import time
-from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxruntime_ep_amx.running.batching import batches
 from onnxruntime_ep_amx.running.kv_cache import Keep, keep_for
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.serving.metrics import ModelMetrics
 from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.scheduler import Lane, Scheduler
 from onnxruntime_ep_amx.serving.sharing import private_unless_scoped
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.text.encoding import Encoded
-from onnxruntime_ep_amx.text.tokenizing import common_length
 
 _LOOP_PASSES = 8  # Enough to send a reply, and to read and queue a request.
 # A paused batch keeps its activations, and holds up its lane. So each lane takes batches up to this
@@ -28,7 +26,7 @@ _LANE_GROWTH = 4
 class Plan(NamedTuple):
     """How one request's rows will run. Each piece runs whole, so a query's documents share it."""
 
-    model: Model
+    task: AnyTask
     rows: Sequence[Encoded]
     pieces: list[list[int]]
     keep: Keep
@@ -65,21 +63,15 @@ class BatchQueue:
             lambda: _BatchLane(served, budget, scheduler, metrics)
         )
 
-    def plan(self, model: Model, rows: Sequence[Encoded]) -> Plan:
-        fused, causal = model.manifest.fused, model.manifest.causal
-        rows = private_unless_scoped(rows) if causal else rows
-        ids, budget, cached = [row.ids for row in rows], self._budget, model.cache.cached
-        most_rows = max(budget // max(model.label_tokens, 1), 1)
-        pieces = [
-            batch[first : first + most_rows]
-            for batch in batches(ids, fused=fused, causal=causal, budget=budget, cached=cached)
-            for first in range(0, len(batch), most_rows)
-        ]
-        costs = [len(row) - cached(row) + model.label_tokens for row in ids]
+    def plan(self, task: AnyTask, rows: Sequence[Encoded]) -> Plan:
+        rows = private_unless_scoped(rows) if task.manifest.causal else rows
+        ids, budget = [row.ids for row in rows], self._budget
+        pieces = list(batches(ids, task.batch_cost, budget))
+        costs = [task.batch_cost().add(row) for row in ids]
         lane = 0
         if len(pieces) > 1 or sum(costs) > budget:
             lane = 1 + int(math.log(max(*costs, budget) / budget, _LANE_GROWTH))
-        return Plan(model, rows, pieces, keep_for(ids), lane)
+        return Plan(task, rows, pieces, keep_for(ids), lane)
 
     async def run(self, plan: Plan) -> list[Floats]:
         job = _Job(plan)
@@ -128,14 +120,17 @@ class _BatchLane(Lane):
             await asyncio.sleep(0)
 
     def _next_batch(self) -> list[_Piece]:
-        """A piece of each request in turn, while they fit. Those of other labels wait."""
-        model = self._jobs[0].plan.model
-        count, batch = _TokenCount(model), list[_Piece]()
-        for job in [job for job in self._jobs if job.plan.model is model]:
+        """A piece of each request in turn, while they fit. Those of another task or labels wait."""
+        first = self._jobs[0]
+        task, batch = first.plan.task, list[_Piece]()
+        # The first row does not count, as it may be a long template that all share.
+        opening = _Piece(first, first.pieces[0]).rows[0].ids
+        cost, budget = task.batch_cost(), self._budget + task.model.batch_cost().add(opening)
+        for job in [job for job in self._jobs if job.plan.task is task]:
             piece = _Piece(job, job.pieces[0])
             for row in piece.rows:
-                count.add(row.ids)
-            if batch and count.tokens > self._budget:
+                cost.add(row.ids)
+            if batch and not cost.fits(budget):
                 break
             self._jobs.remove(job)
             job.pieces.popleft()
@@ -144,10 +139,10 @@ class _BatchLane(Lane):
 
     async def _run(self, batch: list[_Piece]) -> None:
         rows = [row for piece in batch for row in piece.rows]
-        model, keep = batch[0].job.plan.model, max(job.plan.keep for job, _ in batch)
+        task, keep = batch[0].job.plan.task, max(job.plan.keep for job, _ in batch)
         try:
             with self._metrics.batch_seconds.time():
-                outputs = iter(await self._scheduler.run(self, self._served.run, rows, model, keep))
+                outputs = iter(await self._scheduler.run(self, self._served.run, rows, task, keep))
         except Exception as error:
             for piece in batch:
                 if piece.job.done.done():
@@ -163,23 +158,3 @@ class _BatchLane(Lane):
             job.outputs.update({index: next(outputs) for index in indices})
             if not job.pieces and not job.done.done():
                 job.done.set_result(None)
-
-
-class _TokenCount:
-    """The tokens that rows add to a batch's first, which may be a long template that all share."""
-
-    def __init__(self, model: Model) -> None:
-        self.tokens = 0
-        self._model = model
-        self._shares_prefixes = model.manifest.fused and model.manifest.causal
-        self._sorted: list[list[int]] = []
-
-    def add(self, ids: list[int]) -> None:
-        self.tokens += self._model.label_tokens
-        place = bisect(self._sorted, ids)
-        if neighbours := self._sorted[max(place - 1, 0) : place + 1]:
-            free = self._model.cache.cached(ids)
-            if self._shares_prefixes:
-                free = max(free, *(common_length(ids, other) for other in neighbours))
-            self.tokens += max(len(ids) - free, 1)
-        self._sorted.insert(place, ids)

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import MOST_TOP_LOGPROBS, Options
 from onnxruntime_ep_amx.generation.sampling import given_or
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.serving import token_ids
 from onnxruntime_ep_amx.serving.bodies import Fields, Many, described_as
 from onnxruntime_ep_amx.serving.limits import MAX_STOP_CHARACTERS

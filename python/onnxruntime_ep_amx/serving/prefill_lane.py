@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from onnxruntime_ep_amx.running.batching import MarkedRow
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.kv_cache import Keep
 from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.scheduler import Lane, Scheduler
@@ -74,7 +74,7 @@ class PrefillLane(Lane):
 
     def _compute(self, ids: list[int]) -> None:
         self._served.check_health()
-        next(self._served.model.marked_logits([MarkedRow(ids, 0)], Keep.ALL))
+        next(self._served.model.next_token_logits([LogitsRow(ids, 0)], Keep.ALL))
 
     def _pass_on_if_short(self, prefill: Prefill) -> None:
         prefill.computed = max(prefill.computed, self._served.model.cache.cached(prefill.ids))

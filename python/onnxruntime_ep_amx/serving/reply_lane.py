@@ -9,9 +9,9 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.reply import Delta, Reply
-from onnxruntime_ep_amx.running.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scopes import Scopes, with_scopes
 from onnxruntime_ep_amx.serving.limits import Limits, Refusal
 from onnxruntime_ep_amx.serving.metrics import ModelMetrics

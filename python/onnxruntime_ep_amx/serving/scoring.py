@@ -2,19 +2,20 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
 
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats
 from onnxruntime_ep_amx.serving.bodies import Fields, described_as
 from onnxruntime_ep_amx.serving.models import ServedModel
-from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.serving.service import Call, Result
 from onnxruntime_ep_amx.serving.sharing import Layout, Owner
 from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.tasks.base.task import OptionsT, Task
+from onnxruntime_ep_amx.tasks.embed import EmbedTask
+from onnxruntime_ep_amx.tasks.rerank import RerankTask
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, LastQuery, TextError
 
@@ -58,35 +59,36 @@ def listed(texts: Any) -> list[Any]:
 async def run_texts(
     call: Call,
     served: ServedModel,
-    model: Model,
+    task: Task[OptionsT, Result],
     inputs: Sequence[Input],
     fields: TextFields,
     max_tokens: int | None = None,
-) -> Floats:
-    """Each input's logits, or its embedding at whatever length. `model` is a view of `served`."""
-    limit = min(max_tokens or model.max_tokens, model.max_tokens)
-    side: Side = model.manifest.truncation_side
+    **own_options: Any,
+) -> Result:
+    """The results of one of `served`'s tasks."""
+    instruction, prompt_name = fields.instruction, fields.prompt_name
+    options: Any = task.OPTIONS(instruction=instruction, prompt_name=prompt_name, **own_options)
+    limit = min(max_tokens or task.max_tokens, task.max_tokens)
+    side: Side = task.manifest.truncation_side
     if fields.truncation_direction:
         side = "left" if fields.truncation_direction.lower() == "left" else "right"
-    encoder, query = model.encoder, LastQuery()
-    if (limit, side) != (model.max_tokens, model.manifest.truncation_side):
-        encoder = await call.compute(
-            partial(encoder.varied, max_tokens=limit, truncation_side=side)
-        )
+    cutting, query = task, LastQuery()
+    if (limit, side) != (task.max_tokens, task.manifest.truncation_side):
+        cutting = await call.compute(task.cutting_at, limit, side)
     own = Owner(fields.prompt_cache_key or fields.cache_salt)
-    layout = Layout(model, fields.instruction, fields.prompt_name)
+    layout = Layout(task, instruction, prompt_name)
 
     def encode(some: Sequence[Input]) -> list[Encoded]:
-        rows = encoder.encode(some, fields.instruction, fields.prompt_name, query)
+        rows = cutting.encode(some, options, query)
         cut = [index for index, row in enumerate(rows) if row.truncated]
         if cut and not fields.truncate:
             raise TextError(f"It has more than {limit} tokens, and truncate is off", cut[0])
         return served.sharing.scored(layout, some, rows, own)
 
     rows = await call.encode(inputs, encode)
-    outputs = await call.run(served, model, rows)
+    results = await call.complete(served, task, rows, options)
     served.cut_log.note(sum(row.truncated for row in rows), limit)
-    return np.stack(outputs)
+    return results
 
 
 async def embed(
@@ -97,15 +99,10 @@ async def embed(
     max_tokens: int | None = None,
 ) -> Floats:
     call.expect(len(texts), fields.instruction)
-
-    def vectors(outputs: Floats) -> Floats:
-        return served.model.scores(outputs, fields.dimensions, normalize=fields.normalize)
-
-    if fields.dimensions is not None or not fields.normalize:
-        vectors(served.model.run([]))  # Refuses bad options before any work is done.
-    inputs = [[text] for text in texts]
-    outputs = await run_texts(call, served, served.model, inputs, fields, max_tokens)
-    return np.ascontiguousarray(vectors(outputs))
+    task, inputs = served.as_task(EmbedTask), [[text] for text in texts]
+    own = {"dimensions": fields.dimensions, "normalize": fields.normalize}
+    vectors = await run_texts(call, served, task, inputs, fields, max_tokens, **own)
+    return np.ascontiguousarray(vectors)
 
 
 def as_base64(vectors: Floats) -> list[str]:
@@ -119,10 +116,10 @@ async def rerank(
 
     Clients compare scores with thresholds from 0 to 1, even where a checkpoint asks for logits.
     """
-    query, model = fields.query, served.model
-    call.expect(len(documents), model.encoder.repeats_query and query, fields.instruction)
-    outputs = await run_texts(call, served, model, [[query, each] for each in documents], fields)
-    logits = served.as_task("rerank").scores(outputs, raw=True)[:, 0]
+    query, task = fields.query, served.as_task(RerankTask)
+    call.expect(len(documents), task.encoder.repeats_query and query, fields.instruction)
+    pairs = [[query, each] for each in documents]
+    logits = await run_texts(call, served, task, pairs, fields, raw=True)
     scores = logits if fields.raw_scores else SCORE_FUNCTIONS["sigmoid"](logits)
     # By the logits, as the sigmoids of large ones are all 1.
     best = best_first(logits)[: fields.top_n or fields.top_k or None]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.messages import AmxError, RunError
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.serving.batch_lane import BatchQueue
 from onnxruntime_ep_amx.serving.limits import (
@@ -25,6 +25,7 @@ from onnxruntime_ep_amx.serving.metrics import Metrics
 from onnxruntime_ep_amx.serving.models import ServedModel, choose_model
 from onnxruntime_ep_amx.serving.reply_lane import Job, Progress, Prompt, ReplyLane
 from onnxruntime_ep_amx.serving.scheduler import Scheduler
+from onnxruntime_ep_amx.tasks.base.task import AnyTask, OptionsT, Task
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, TextError
 
 Result = TypeVar("Result")
@@ -57,7 +58,7 @@ class Service:
         self.reply_lanes = {
             each: ReplyLane(each, limits, scheduler, by_model[each.name])
             for each in models
-            if "generate" in each.tasks
+            if isinstance(each.model, LanguageModel)
         }
 
 
@@ -120,16 +121,40 @@ class Call(ExitStack):
             self.headers["X-Special-Token-Texts"] = str(spelling)
         return rows
 
-    async def run(self, served: ServedModel, model: Model, rows: Sequence[Encoded]) -> list[Floats]:
-        """Each row's output, once all have had their turn. `model` is a view of `served`."""
-        self.reserve(len(rows) * model.label_tokens)
-        if model.task != "tag":  # A tagger runs in rounds, and reserves for one.
-            self.reserve_bytes(len(rows) * model.width * _NUMBER_BYTES)
+    async def complete(
+        self,
+        served: ServedModel,
+        task: Task[OptionsT, Result],
+        inputs: Sequence[Encoded],
+        options: OptionsT,
+    ) -> Result:
+        """The task's results. The request holds room for them, and for its largest round."""
+        computation, outputs = task.start(inputs, options), None
+        kept = held = 0  # The bytes that are reserved for results, and for a round's outputs.
+        while True:
+            if task.is_windowed(options):
+                rows = await self.compute(computation.advance, outputs)
+            else:
+                rows = computation.advance(outputs)
+            self.reserve_bytes(computation.usage.result_bytes - kept)
+            kept = computation.usage.result_bytes
+            if rows is None:
+                return computation.results
+            tokens = sum(len(row.ids) + task.extra_tokens for row in rows)
+            self.reserve(max(tokens - self.tokens, 0))
+            size = task.width * (4 * tokens if task.model.per_token else _NUMBER_BYTES * len(rows))
+            self.reserve_bytes(max(size - held, 0))
+            outputs, held = await self._run(served, task, rows), max(size, held)
+
+    async def _run(
+        self, served: ServedModel, task: AnyTask, rows: Sequence[Encoded]
+    ) -> list[Floats]:
+        """Each row's output, once all have had their turn."""
         if cut := sum(row.truncated for row in rows):
             self.headers["X-Truncated-Texts"] = str(cut)
             self.service.metrics.by_model[served.name].truncated_texts.inc(cut)
         queue = self.service.batch_queues[served]
-        outputs = await queue.run(await self.compute(queue.plan, model, rows))
+        outputs = await queue.run(await self.compute(queue.plan, task, rows))
         if not np.isfinite(np.concatenate(outputs)).all():  # JSON has no such numbers.
             raise RunError("The model gave a number that is not finite")
         return outputs

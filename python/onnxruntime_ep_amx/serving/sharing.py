@@ -15,9 +15,9 @@ from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from onnxruntime_ep_amx.running.language_model import LanguageModel
-from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scopes import MOST_SCOPE, TOKEN_MASK, Scopes, with_scopes
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, Text
 from onnxruntime_ep_amx.text.tokenizing import common_length
@@ -42,7 +42,7 @@ class Owner:
 class Layout(NamedTuple):
     """What a request puts around each of its texts."""
 
-    model: Model  # The served one, or a view of it with the request's template.
+    task: AnyTask  # The served one, or one with the request's template.
     instruction: str | None = None
     prompt_name: str | None = None
 
@@ -50,8 +50,8 @@ class Layout(NamedTuple):
 class Sharing:
     """What one served model's requests may have in common. Any thread may use it."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, task: AnyTask) -> None:
+        self.task, self.model = task, task.model
         self._preambles = _Recent[Sequence[int]](_KEPT_PREAMBLES)
         # A reply is computed before it can be hashed, so the next turn must look its scopes up.
         self._replies = _Recent[Scopes](_KEPT_REPLIES)
@@ -73,7 +73,7 @@ class Sharing:
         """Those of a prompt and its reply."""
         if own.has_key or not is_conversation(text):
             return {common_length(row.ids, self._fixed_start): own.scope}
-        return self._scopes(Layout(self.model), [text], row, own) | {len(row.ids): own.scope}
+        return self._scopes(Layout(self.task), [text], row, own) | {len(row.ids): own.scope}
 
     def note_reply(self, prompt: Sequence[int], scopes: Scopes, reply: str) -> None:
         """Lets a conversation that repeats this prompt and all of its reply find their tokens."""
@@ -83,7 +83,7 @@ class Sharing:
             self._replies.put(key, {at: scopes[at] for at in (start, len(prompt))})
 
     def _scopes(self, layout: Layout, items: Input, row: Encoded, own: Owner) -> dict[int, int]:
-        is_ours = layout.model.manifest.template == self.model.manifest.template
+        is_ours = layout.task.manifest.template == self.task.manifest.template
         preamble = self._preamble(layout, items)
         end = common_length(row.ids, preamble)
         public = min(end, common_length(preamble, self._fixed_start)) if is_ours else 0
@@ -116,11 +116,11 @@ class Sharing:
 
     def _preamble(self, layout: Layout, items: Input) -> Sequence[int]:
         """The ids before the texts: those of a template, an instruction and system messages."""
-        model, instruction, prompt_name = layout
+        task, instruction, prompt_name = layout
         probes = [[self._hidden(item, probe) for item in items] for probe in _PROBES]
-        key = _scope(_hash(repr([model.manifest.template, instruction, prompt_name, probes[0]])))
+        key = _scope(_hash(repr([task.manifest.template, instruction, prompt_name, probes[0]])))
         if (preamble := self._preambles.get(key)) is None:
-            one, other = (row.ids for row in model.encoder.encode(probes, instruction, prompt_name))
+            one, other = (row.ids for row in task.encoder.encode(probes, instruction, prompt_name))
             preamble = array("q", one[: common_length(one, other)])
             self._preambles.put(key, preamble)
         return preamble
@@ -135,11 +135,11 @@ class Sharing:
 
     @cached_property
     def _fixed_start(self) -> list[int]:
-        return self.model.encoder.fixed_start()
+        return self.task.encoder.fixed_start()
 
     @cached_property
     def _delimiters(self) -> set[int]:
-        tokenizer = self.model.encoder.tokenizer
+        tokenizer = self.model.tokenizer
         return set(tokenizer.special_ids).difference(*tokenizer.ids([_UNKNOWN_CHARACTER]))
 
 

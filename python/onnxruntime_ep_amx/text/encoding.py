@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Self
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import Manifest
+from onnxruntime_ep_amx.task_table import TASKS
 from onnxruntime_ep_amx.text.chat import Chat, Conversation, is_conversation
 from onnxruntime_ep_amx.text.long_texts import TokenCount
-from onnxruntime_ep_amx.text.templates import FORMS, Template
+from onnxruntime_ep_amx.text.templates import Template
 from onnxruntime_ep_amx.text.tokenizing import (
     CUT_WORD_TOKENS,
     TextTokenizer,
@@ -37,7 +38,7 @@ class Encoded(NamedTuple):
     spells_special: bool = False  # A special token's spelling was read as ordinary characters.
     type_ids: list[int] | None = None  # None where all are zero.
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
-    text: str = ""  # For a token classifier, which tokenizes it window by window.
+    text: str = ""  # For a task that tokenizes it later, window by window.
 
 
 class TextError(AmxError):
@@ -54,6 +55,11 @@ def special_tokens_warning(count: int, total: int) -> str:
         "characters. If you applied a chat template yourself, pass the conversations instead, or "
         "set special_tokens (--special-tokens)"
     )
+
+
+def open_tokenizer(file: Path, manifest: Manifest, *, special_tokens: bool) -> TextTokenizer:
+    never = manifest.split_special_tokens
+    return TextTokenizer(load_tokenizer(file), special_tokens=special_tokens, never_special=never)
 
 
 class _Layout(NamedTuple):
@@ -84,7 +90,7 @@ class LastQuery:
     text: _Text | None = None
 
 
-class _Draft(NamedTuple):
+class _LaidOut(NamedTuple):
     """An input that is laid out, and not yet tokenized."""
 
     pieces: Sequence[_Text]  # What the tokenizer gets.
@@ -98,14 +104,12 @@ class Encoder:
     """Many threads may use one."""
 
     def __init__(
-        self, tokenizer_file: Path, manifest: Manifest, *, special_tokens: bool = False
+        self, tokenizer: TextTokenizer | Path, manifest: Manifest, *, special_tokens: bool = False
     ) -> None:
-        self._special_tokens = special_tokens
-        self.tokenizer = TextTokenizer(
-            load_tokenizer(tokenizer_file),
-            special_tokens=special_tokens,
-            never_special=manifest.split_special_tokens,
-        )
+        """`special_tokens` is for a tokenizer that is given as its file."""
+        if isinstance(tokenizer, Path):
+            tokenizer = open_tokenizer(tokenizer, manifest, special_tokens=special_tokens)
+        self.tokenizer = tokenizer
         self._follow(manifest)
 
     def varied(self, **changes: Any) -> Self:
@@ -122,10 +126,11 @@ class Encoder:
         self._chat = Chat(manifest, self.tokenizer)
         self._cutter = TextCutter(self.tokenizer, self._max_tokens, self._side)
         self._template = None
-        forms = FORMS[manifest.task]
+        entry = TASKS[manifest.task]
+        forms, self._instruction_use = entry.forms, entry.instruction
         if manifest.template is not None:
             self._template = Template(self.tokenizer.mark(manifest.template), manifest.task)
-            forms = [self._template.fields]
+            forms = (self._template.fields,)
         self._counts = [len(form) for form in forms]
         self.fixed_start()  # Refuses a template that leaves no room for a text.
 
@@ -159,7 +164,7 @@ class Encoder:
     @property
     def needs_instruction(self) -> bool:
         takes_one = self._template is not None and self._template.takes_instruction
-        return takes_one and self._manifest.task == "classify"
+        return takes_one and self._instruction_use == "required"
 
     @property
     def repeats_query(self) -> bool:
@@ -176,11 +181,11 @@ class Encoder:
         if template and template.takes_instruction:
             if instruction is None and self.needs_instruction:
                 raise AmxError("This model's template holds {instruction}: give an instruction")
-            if instruction is None and manifest.task == "embed":
-                template = None  # An embedder instructs its queries only: documents go in bare.
+            if instruction is None and self._instruction_use == "prompt":
+                template = None  # It instructs its queries only: documents go in bare.
             instruction = manifest.default_instruction if instruction is None else instruction
         elif instruction is not None:
-            takes_prompt = manifest.task == "embed" or manifest.prompts
+            takes_prompt = self._instruction_use == "prompt" or manifest.prompts
             if template or not (takes_prompt or manifest.message_format):
                 raise AmxError("This model takes no instruction: its template has no {instruction}")
             prompt = valid_unicode(instruction)
@@ -218,20 +223,20 @@ class Encoder:
     def _encode_some(
         self, inputs: list[Input], layout: _Layout, query: LastQuery, first: int
     ) -> Iterator[Encoded]:
-        drafts: list[_Draft] = []
+        laid_out: list[_LaidOut] = []
         index = 0
         try:
             for index in range(len(inputs)):
-                drafts.append(self._draft(inputs[index], layout, query))
-            new = dict.fromkeys(it for draft in drafts for it in draft.pieces if it.ids is None)
+                laid_out.append(self._lay_out(inputs[index], layout, query))
+            new = dict.fromkeys(it for input in laid_out for it in input.pieces if it.ids is None)
             for piece, ids in zip(new, self.tokenizer.ids([it.clipped for it in new]), strict=True):
                 piece.ids = ids
-            for index in range(len(drafts)):
-                yield self._finish(drafts[index], layout)
+            for index in range(len(laid_out)):
+                yield self._finish(laid_out[index], layout)
         except AmxError as error:
             raise TextError(str(error), first + index) from error
 
-    def _draft(self, items: Input, layout: _Layout, query: LastQuery) -> _Draft:
+    def _lay_out(self, items: Input, layout: _Layout, query: LastQuery) -> _LaidOut:
         if len(items) not in self._counts:
             wanted = " or ".join("one text" if count == 1 else "a pair" for count in self._counts)
             raise AmxError(f"Each input of this model is {wanted}, but one holds {len(items)}")
@@ -244,17 +249,19 @@ class Encoder:
                 raise AmxError(f"A text must be a string or a list of messages, not {kind}")
         is_chat = self._manifest.message_format or conversations == len(items) == 1
         if is_chat and not layout.template:
-            return self._draft_messages(items, layout.prompt, query)
+            return self._lay_out_messages(items, layout.prompt, query)
 
         texts = self._texts(items, layout.prompt, query)
         pieces = texts
         if layout.template:
             filled = layout.template.fill([text.clipped for text in texts], layout.instruction)
             pieces = [_Text(filled, filled)]
-        marked = bool(layout.template or layout.prompt or conversations or self._special_tokens)
-        return _Draft(pieces, texts, any(text.spells_special for text in texts), marked)
+        marked = bool(
+            layout.template or layout.prompt or conversations or self.tokenizer.reads_special
+        )
+        return _LaidOut(pieces, texts, any(text.spells_special for text in texts), marked)
 
-    def _draft_messages(self, items: Input, prompt: str, query: LastQuery) -> _Draft:
+    def _lay_out_messages(self, items: Input, prompt: str, query: LastQuery) -> _LaidOut:
         chat = self._chat
         if len(items) == 1:
             (item,) = items
@@ -267,7 +274,7 @@ class Encoder:
         spells = chat.spells_special(messages)
         messages = [chat.message("system", prompt), *messages] if prompt else messages
         formatted = chat.render(messages)
-        return _Draft([_Text(formatted, self._clip(formatted))], [], spells, True, messages)
+        return _LaidOut([_Text(formatted, self._clip(formatted))], [], spells, True, messages)
 
     def _texts(self, items: Input, prompt: str, query: LastQuery) -> list[_Text]:
         if len(items) == 1:
@@ -287,25 +294,25 @@ class Encoder:
     def _clip(self, text: str) -> str:
         return self.tokenizer.clip(text, self._max_tokens + CUT_WORD_TOKENS, self._side)
 
-    def _finish(self, draft: _Draft, layout: _Layout) -> Encoded:
-        ids = [piece.ids or [] for piece in draft.pieces]
-        if draft.messages:
-            return self._finish_messages(draft.messages, ids[0], draft.spells_special)
+    def _finish(self, input: _LaidOut, layout: _Layout) -> Encoded:
+        ids = [piece.ids or [] for piece in input.pieces]
+        if input.messages:
+            return self._finish_messages(input.messages, ids[0], input.spells_special)
         frame = self.tokenizer.frames[len(ids)]
-        ids = self._unmarked(ids) if draft.marked else ids
+        ids = self._unmarked(ids) if input.marked else ids
         room = self._max_tokens - frame.size
         truncated = sum(map(len, ids)) > room
         if truncated and layout.template:
-            ids = self._cut_texts(draft.texts, layout.template, layout.instruction)
+            ids = self._cut_texts(input.texts, layout.template, layout.instruction)
         elif truncated:
             if room < len(ids):
                 raise no_room(self._max_tokens)
-            is_longer = len(ids) == 2 and self._first_is_longer(draft.texts, ids, room)
+            is_longer = len(ids) == 2 and self._first_is_longer(input.texts, ids, room)
             ids = cut_ids(ids, room, self._side, first_is_longer=is_longer)
         typed = self._manifest.token_types and len(ids) == 2
         type_ids = frame.type_ids(ids) if typed else None
         return Encoded(
-            frame.around(ids), truncated, draft.spells_special, type_ids, layout.unpooled
+            frame.around(ids), truncated, input.spells_special, type_ids, layout.unpooled
         )
 
     def _first_is_longer(self, pair: Sequence[_Text], ids: list[list[int]], room: int) -> bool:

@@ -8,6 +8,7 @@ from onnxruntime_ep_amx.text.tokenizing import TextTokenizer, common_length, val
 # Names that are their own spellings, or each name's spelling or spellings.
 Labels = Iterable[str] | Mapping[str, str | Sequence[str]]
 Spellings = dict[str, list[str]]
+SpelledLabels = tuple[tuple[str, str], ...]  # Each spelling, after its label's name.
 
 # No token reaches back over this many others, so they are all that a label's tokens depend on.
 TAIL_TOKENS = 16
@@ -35,6 +36,17 @@ def read_spellings(labels: Labels) -> Spellings:
     return {name: [*map(valid_unicode, its)] for name, its in spellings.items()}
 
 
+def as_pairs(spellings: Spellings) -> SpelledLabels:
+    return tuple((name, each) for name, its in spellings.items() for each in its)
+
+
+def from_pairs(pairs: SpelledLabels) -> Spellings:
+    spellings: Spellings = {}
+    for name, spelling in pairs:
+        spellings.setdefault(name, []).append(spelling)
+    return spellings
+
+
 def most_tokens(spellings: Spellings) -> int:
     """A bound on what a label adds to a prompt, wherever it stands: no token is under a byte."""
     return max(len(each.encode()) for its in spellings.values() for each in its)
@@ -59,7 +71,7 @@ def continuations(
     A label is tokenized with the prompt's `tail`, as the model would have met it: ": " and "yes"
     become ":" and " yes". What any label changes is thus scored as a part of all of them.
     """
-    named = [(name, each) for name, its in spellings.items() for each in its]
+    named = as_pairs(spellings)
     text = tokenizer.mark(tokenizer.join([tokenizer.token(id) or "" for id in tail]))
     marked = [tokenizer.mark(each) for _, each in named]
     alone, *joined = map(tokenizer.unmark, tokenizer.ids([text, *(text + s for s in marked)]))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.task_table import TASKS, Form
 
 # The format that Qwen3-Reranker was trained on.
 QWEN3_RERANKER_TEMPLATE = (
@@ -22,14 +23,6 @@ _FRAMED_INSTRUCTION = re.compile(
     r"(<?(?:instruct|instruction|task)[:>] ?).+?( ?\n ?<?query[:>]\s?)", re.IGNORECASE | re.DOTALL
 )
 _PLACEHOLDER = re.compile(r"\{(text|query|document|instruction)\}")
-_TEXT, _PAIR = ("text",), ("query", "document")
-FORMS: dict[str, list[tuple[str, ...]]] = {
-    "classify": [_TEXT, _PAIR],
-    "rerank": [_PAIR],
-    "tag": [_TEXT],
-    "embed": [_TEXT],
-    "generate": [_TEXT],
-}
 
 
 class Template:
@@ -81,10 +74,11 @@ def template_hints(source: str) -> list[str]:
     return hints
 
 
-def _text_fields(found: set[str], task: str) -> tuple[str, ...]:
-    for form in FORMS[task]:
+def _text_fields(found: set[str], task: str) -> Form:
+    forms = TASKS[task].forms
+    for form in forms:
         if found - {"instruction"} == set(form):
             return form
-    wanted = ", or ".join(" and ".join(f"{{{name}}}" for name in form) for form in FORMS[task])
+    wanted = ", or ".join(" and ".join(f"{{{name}}}" for name in form) for form in forms)
     held = " and ".join(f"{{{name}}}" for name in sorted(found)) or "no placeholder"
     raise AmxError(f"A template to {task} with must hold {wanted}; this one holds {held}")

@@ -81,7 +81,7 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: Tokenizer, *, special_tokens: bool, never_special: bool) -> None:
         """Takes `tokenizer` over. With `never_special`, not even a template can spell one."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self.reads_special = tokenizer, special_tokens
         self.is_word_piece = isinstance(tokenizer.model, models.WordPiece)
         self.frames = {texts: Frame(tokenizer, texts) for texts in (1, 2)}
         every_added = tokenizer.get_added_tokens_decoder()

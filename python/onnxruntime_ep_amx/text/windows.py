@@ -44,9 +44,9 @@ class Windows:
                 del ids[: self._step], pieces[: self._step]
         yield self._window(text, ids, pieces)
 
-    def own_tokens(self, row: Encoded) -> slice:
+    def own_tokens(self, length: int) -> slice:
         """Those of a window that are not its frame."""
-        return slice(len(self._frame.opening), len(row.ids) - len(self._frame.closing))
+        return slice(len(self._frame.opening), length - len(self._frame.closing))
 
     def _window(self, text: str, ids: list[int], pieces: list[Piece]) -> Window:
         words = find_words(text, pieces, is_word_piece=self._tokenizer.is_word_piece)

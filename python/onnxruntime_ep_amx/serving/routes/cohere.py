@@ -101,8 +101,8 @@ async def rerank(call: Call) -> object:
     documents = [each if isinstance(each, dict) else {"text": each} for each in fields.documents]
     texts: list[Any] = await call.compute(list, (_ranked_text(it, names) for it in documents))
     # Some clients always send a large one, which the model's own limit makes idle.
-    if (most := fields.max_tokens_per_doc) and most < served.model.max_tokens:
-        tokenizer = served.model.encoder.tokenizer
+    if (most := fields.max_tokens_per_doc) and most < served.task.max_tokens:
+        tokenizer = served.model.tokenizer
         texts = [await call.compute(_first_tokens, tokenizer, text, most) for text in texts]
     results = [
         {"index": index, "relevance_score": score}

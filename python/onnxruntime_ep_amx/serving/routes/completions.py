@@ -8,7 +8,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import cast
 
-from onnxruntime_ep_amx.running.language_model import ContextError, LanguageModel
+from onnxruntime_ep_amx.generation.language_model import ContextError, LanguageModel
 from onnxruntime_ep_amx.serving import token_ids
 from onnxruntime_ep_amx.serving.choices import ChatChoices, Choices, CompletionChoices, Json
 from onnxruntime_ep_amx.serving.completion_requests import (
@@ -40,7 +40,7 @@ async def complete(call: Call) -> object:
     request = CompletionRequest.parse(call.body)
     served = call.model(request.model, ["generate"])
     prompts = await _prompts(call, served, request)
-    decode = partial(token_ids.decode, served.model.encoder.tokenizer, skip_special_tokens=False)
+    decode = partial(token_ids.decode, served.model.tokenizer, skip_special_tokens=False)
     texts = await token_ids.as_texts(call, list(request.prompts()), decode)
     texts = [text for text in texts for _ in range(request.n)]
     if request.echo:  # A character takes up to 4 bytes in a string, and 6 in JSON.

@@ -5,11 +5,12 @@ from importlib.metadata import version
 from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from onnxruntime_ep_amx.serving.models import TASKS, ServedModel
+from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.routes import replies
 from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.routes.tei import error_body
 from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.task_table import TASKS
 
 VERSION = version("onnxruntime-ep-amx")
 
@@ -52,20 +53,20 @@ async def metrics(call: Call) -> Response:
 
 
 def _describe(served: ServedModel) -> replies.ModelInfo:
-    model = served.model
+    model, task = served.model, served.task
     details: dict[str, object] = {}
-    if model.task == "embed":
+    if task.NAME == "embed":
         details["pooling"] = "+".join(_POOLINGS.get(it, it) for it in model.manifest.pooling)
-    elif model.labels:
-        details["id2label"] = {str(index): label for index, label in enumerate(model.labels)}
-        details["label2id"] = {label: index for index, label in enumerate(model.labels)}
+    elif task.labels:
+        details["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
+        details["label2id"] = {label: index for index, label in enumerate(task.labels)}
     return {
         "model_id": served.name,
         "served_model_name": served.name,
         "model_sha": model.manifest.revision,
         "model_dtype": model.manifest.weights,
-        "model_type": {_MODEL_TYPES.get(model.task, model.task): details},
-        "max_input_length": model.max_tokens,
+        "model_type": {_MODEL_TYPES.get(task.NAME, task.NAME): details},
+        "max_input_length": task.max_tokens,
         "kv_cache_tokens": model.cache.capacity,
         "back_end": model.back_end,
     }

@@ -9,13 +9,15 @@ from pydantic import Field, PositiveInt
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats, unit_length
-from onnxruntime_ep_amx.serving import scoring, tagging, token_ids, zero_shot
+from onnxruntime_ep_amx.serving import scoring, token_ids, zero_shot
 from onnxruntime_ep_amx.serving.bodies import Fields, Many, described_as
 from onnxruntime_ep_amx.serving.limits import Refusal
 from onnxruntime_ep_amx.serving.routes import cohere, replies
 from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.scoring import JsonText
 from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.tasks.base.options import TaskOptions
+from onnxruntime_ep_amx.tasks.tag import TagTask
 
 _ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "Empty",
@@ -86,7 +88,7 @@ async def embed(call: Call) -> object:
     served, texts = call.model(fields.model, ["embed"]), token_ids.listed(fields.inputs)
     call.expect(len(texts))
     if any(map(token_ids.is_ids, texts)):
-        from_own = partial(token_ids.from_own, served.model.encoder.tokenizer)
+        from_own = partial(token_ids.from_own, served.model.tokenizer)
         texts = await token_ids.as_texts(call, texts, from_own)
     return await scoring.embed(call, served, texts, fields)
 
@@ -104,26 +106,22 @@ async def similarity(call: Call) -> object:
 async def predict(call: Call, *, always_nested: bool = False) -> object:
     """The labels of a text, of a pair, or of each in a batch, best first."""
     fields = Predict.parse(call.body)
-    served, model = await zero_shot.classifier(call, fields)
+    served, task = await zero_shot.classifier(call, fields)
     given = fields.inputs
     is_batch = isinstance(given, list) and all(isinstance(each, list) for each in given)
     call.expect(len(given) if is_batch else 1, fields.instruction)
     inputs = [scoring.listed(each) for each in (given if is_batch else [given])]
     if not is_batch and len(inputs[0]) > 2:
         raise AmxError("[a, b] is one pair of texts: write a batch as [[a], [b], [c]]")
-    count = min(fields.top_k or model.width, model.width)
+    count = min(fields.top_k or task.width, task.width)
     call.reserve_bytes(len(inputs) * count * _OBJECT_BYTES)
-    logits = await scoring.run_texts(call, served, model, inputs, fields)
-
-    function = fields.function_to_apply
-    if fields.raw_scores or function == "none":
-        scores = logits
-    else:
-        scores = SCORE_FUNCTIONS[function](logits) if function else model.scores(logits)
+    logits, scores = await scoring.run_texts(call, served, task, inputs, fields)
+    if function := "none" if fields.raw_scores else fields.function_to_apply:
+        scores = logits if function == "none" else SCORE_FUNCTIONS[function](logits)
 
     def best(row: Floats) -> list[replies.Prediction]:
         indices = scoring.best_first(row)[:count]
-        return [{"label": model.labels[index], "score": row.item(index)} for index in indices]
+        return [{"label": task.labels[index], "score": row.item(index)} for index in indices]
 
     ranked: list[object] = await call.compute(list, map(best, scores))
     return ranked if is_batch or always_nested else ranked[0]
@@ -150,7 +148,9 @@ async def tag(call: Call) -> object:
     if "O" not in ignored:
         raise AmxError('ignore_labels must hold "O": what lies between entities is not given')
     call.expect(len(texts))
-    by_text = await tagging.find_entities(call, served, texts)
+    task, options = served.as_task(TagTask), TaskOptions()
+    inputs = await call.encode([[text] for text in texts], partial(task.encode, options=options))
+    by_text = await call.complete(served, task, inputs, options)
     call.reserve_bytes(sum(map(len, by_text)) * _OBJECT_BYTES)
     found = await call.compute(
         lambda: [

@@ -7,12 +7,12 @@ from typing import Annotated, Any, NamedTuple
 import orjson
 
 from onnxruntime_ep_amx.messages import AmxError
-from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.serving import scoring, token_ids
 from onnxruntime_ep_amx.serving.bodies import described_as
-from onnxruntime_ep_amx.serving.models import TASKS
 from onnxruntime_ep_amx.serving.routes import replies, tei
 from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.task_table import TASKS
+from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.text.tokenizing import TextTokenizer
 
 
@@ -37,8 +37,8 @@ class _Piece(NamedTuple):
 async def tokenize(call: Call) -> object:
     """Each text's tokens, with their places in bytes of UTF-8."""
     fields = Tokenize.parse(call.body)
-    model, texts = call.model(fields.model, TASKS).model, scoring.listed(fields.inputs)
-    tokenizer, prompt = model.encoder.tokenizer, _prompt(model, fields.prompt_name)
+    task, texts = call.model(fields.model, TASKS).task, scoring.listed(fields.inputs)
+    tokenizer, prompt = task.model.tokenizer, _prompt(task, fields.prompt_name)
     call.expect(len(texts))
     if not all(isinstance(text, str) for text in texts):
         raise AmxError("Each input must be one string, not a pair or a conversation")
@@ -63,7 +63,7 @@ async def tokenize(call: Call) -> object:
 async def decode(call: Call) -> object:
     """The text of each list of token ids."""
     fields = Decode.parse(call.body)
-    tokenizer = call.model(fields.model, TASKS).model.encoder.tokenizer
+    tokenizer = call.model(fields.model, TASKS).model.tokenizer
     rows = fields.ids if fields.ids and isinstance(fields.ids[0], list) else [fields.ids]
     call.expect(len(rows))
     if not all(ids == [] or token_ids.is_ids(ids) for ids in rows):
@@ -73,11 +73,11 @@ async def decode(call: Call) -> object:
     return await token_ids.as_texts(call, rows, to_text)
 
 
-def _prompt(model: Model, name: str | None) -> str:
+def _prompt(task: AnyTask, name: str | None) -> str:
     if name is None:
         return ""
-    model.encoder.encode([], prompt_name=name)  # Refuses a name that the model lacks.
-    return model.manifest.prompts[name]
+    task.encode([], task.OPTIONS(prompt_name=name))  # Refuses a name that the model lacks.
+    return task.manifest.prompts[name]
 
 
 def _special(tokenizer: TextTokenizer, id: int) -> replies.Token:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxruntime_ep_amx.generation.engine import Engine
+from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.running.batching import MarkedRow
-from onnxruntime_ep_amx.running.language_model import LanguageModel
+from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats
+from onnxruntime_ep_amx.tasks.generate import GenerateTask
 from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.tools.verify.reference import REPLY_TOKENS, Reference
 
@@ -29,7 +30,7 @@ class Replies(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplyComparison:
-    model: LanguageModel
+    task: GenerateTask
     reference: Reference
     rows: dict[int, Row]  # By their number in the file, from 1.
     encoded: list[Encoded]
@@ -46,13 +47,13 @@ class ReplyComparison:
 
 
 def compare_replies(
-    model: LanguageModel,
+    task: GenerateTask,
     reference: Reference,
     rows: dict[int, Row],
     encoded: list[Encoded],
     checksummed: bool,
 ) -> ReplyComparison:
-    pairs = zip(rows, encoded, strict=True)
+    model, pairs = task.model, zip(rows, encoded, strict=True)
     fitting = {n: it for n, it in pairs if not it.truncated and len(it.ids) < model.max_tokens}
     if not fitting:
         raise AmxError(f"No text leaves room for a reply in {model.max_tokens:,} tokens")
@@ -60,7 +61,7 @@ def compare_replies(
         log.warning(f"Texts left out, as they leave no room for a reply: {left_out:,}")
     results = [_compare(model, reference, rows[n], it.ids) for n, it in fitting.items()]
     rows = {number: rows[number] for number in fitting}
-    return ReplyComparison(model, reference, rows, [*fitting.values()], results, checksummed)
+    return ReplyComparison(task, reference, rows, [*fitting.values()], results, checksummed)
 
 
 def _compare(model: LanguageModel, reference: Reference, row: Row, prompt: list[int]) -> Replies:
@@ -80,7 +81,7 @@ def _compare(model: LanguageModel, reference: Reference, row: Row, prompt: list[
         raise AmxError("The checkpoint's vocabulary has another size than the exported model's")
 
     ours, theirs = reply.ids[len(prompt) :], penalised.argmax(1).tolist()
-    (logits,) = model.marked_logits([MarkedRow(its_prompt + theirs[:-1], len(theirs))])
+    (logits,) = model.next_token_logits([LogitsRow(its_prompt + theirs[:-1], len(theirs))])
     difference = np.abs(SCORE_FUNCTIONS["softmax"](logits) - expected).max()
     for step, (one, other) in enumerate(zip_longest(ours, theirs)):
         if one != other:

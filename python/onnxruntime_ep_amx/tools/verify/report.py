@@ -28,7 +28,7 @@ def print_report(comparison: Comparison | ReplyComparison) -> None:
 def _summary(comparison: Comparison | ReplyComparison) -> dict[str, str]:
     count, differences = len(comparison.rows), comparison.differences
     truncated = sum(row.truncated for row in comparison.encoded)
-    overrides = comparison.model.manifest.overrides
+    overrides = comparison.task.manifest.overrides
     told = [name for name in overrides if name != "at_most_tokens"]  # Of formats 1 to 3.
     lines = {
         "Weights": "match their checksum" if comparison.checksummed else "have no checksum",
@@ -45,11 +45,11 @@ def _summary(comparison: Comparison | ReplyComparison) -> dict[str, str]:
         lines |= _agreement(comparison)
         ours, theirs = comparison.exported.seconds, comparison.original.seconds
     median, high, largest = np.percentile(differences, [50, 99, 100])
-    measure = "Distance of vectors" if comparison.model.task == "embed" else "Score difference"
+    measure = "Distance of vectors" if comparison.task.NAME == "embed" else "Score difference"
     lines[measure] = f"median {median:.2g}, 99th percentile {high:.2g}, largest {largest:.2g}"
     lines["Speed-up"] = (
-        f"{theirs / ours:.2f}x ({ours:.2f} s on {comparison.model.back_end}, {theirs:.2f} s in the "
-        "reference, a row at a time)"
+        f"{theirs / ours:.2f}x ({ours:.2f} s on {comparison.task.model.back_end}, "
+        f"{theirs:.2f} s in the reference, a row at a time)"
     )
     return lines
 
@@ -57,11 +57,11 @@ def _summary(comparison: Comparison | ReplyComparison) -> dict[str, str]:
 def _agreement(comparison: Comparison) -> dict[str, str]:
     exported, original, count = comparison.exported, comparison.original, len(comparison.rows)
     lines = {}
-    if comparison.model.task == "tag":
+    if comparison.task.NAME == "tag":
         differ = sum(a != b for a, b in zip(exported.entities, original.entities, strict=True))
         lines["The same entities"] = f"{1 - differ / count:.2%} of rows ({differ} differ)"
-    elif comparison.model.task != "embed":
-        manifest, reranks = comparison.model.manifest, comparison.model.task == "rerank"
+    elif comparison.task.NAME != "embed":
+        manifest, reranks = comparison.task.manifest, comparison.task.NAME == "rerank"
         function = manifest.relevance_function if reranks else manifest.score_function
         threshold = 0.5 if function == "sigmoid" else 0
         ours, theirs = _choices(exported, threshold), _choices(original, threshold)
@@ -100,7 +100,7 @@ def _print_first_difference(comparison: Comparison | ReplyComparison, index: int
 
 def _print_worst(comparison: Comparison | ReplyComparison) -> None:
     differences, rows = comparison.differences, list(comparison.rows.items())
-    sides = () if comparison.model.task in ("embed", "tag") else _SIDES
+    sides = () if comparison.task.NAME in ("embed", "tag") else _SIDES
     lines = []
     for index in np.argsort(-differences, kind="stable")[:_WORST_ROWS]:
         number, row = rows[index]
@@ -114,10 +114,9 @@ def _results(comparison: Comparison | ReplyComparison, index: int) -> list[str]:
         replies = comparison.results[index].replies
         return [_shortened(comparison.reference.tokenizer.decode(ids)) for ids in replies]
     sides = comparison.exported, comparison.original
-    results = (comparison.model.columns(side.scores[[index]]) for side in sides)
-    return [
-        " ".join([*(label[0] for label in labels), f"{score[0]:.4f}"]) for *labels, score in results
-    ]
+    labels = comparison.task.labels if comparison.task.NAME == "classify" else [""]
+    rows = (side.scores[index] for side in sides)
+    return [f"{labels[row.argmax()]} {row.max():.4f}".lstrip() for row in rows]
 
 
 def _shortened(text: str) -> str:

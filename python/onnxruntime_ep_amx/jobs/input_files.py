@@ -22,7 +22,7 @@ _NOT_READ = {".xls", ".xlsb", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".z
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Source(NamedTuple):
+class InputSpec(NamedTuple):
     path: Path
     columns: list[str]  # One of texts, or two of pairs.
     lines: bool  # Whether a file of no known format holds a text a line, rather than a table.

@@ -1,11 +1,12 @@
 """A folder that was exported to generate, opened."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.model import Model
-from onnxruntime_ep_amx.text.encoding import Encoded, Text
+from onnxruntime_ep_amx.text.encoding import Encoded, Encoder, Text
 from onnxruntime_ep_amx.text.tokenizing import CUT_WORD_TOKENS
 from onnxruntime_ep_amx.text.vocabulary import Vocabulary
 
@@ -31,7 +32,7 @@ class LanguageModel(Model):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.encoder.tokenizer)
+        return Vocabulary(self.tokenizer)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -41,7 +42,7 @@ class LanguageModel(Model):
         """A text to continue, or a conversation to answer. One that is too long is refused."""
         if isinstance(text, list | tuple) and not text:
             raise AmxError("The conversation has no messages")
-        (encoded,) = self.encode([[text]])
+        (encoded,) = self._encoder.encode([[text]])
         if encoded.truncated:
             raise self._too_long(f"more than {self.max_tokens:,}")
         self.check_prompt(encoded.ids)
@@ -49,7 +50,7 @@ class LanguageModel(Model):
 
     def formatted_prompt(self, text: str) -> Encoded:
         """A text whose writer has done a template's work: special tokens are read as tokens."""
-        tokenizer = self.encoder.tokenizer
+        tokenizer = self.tokenizer
         marked = tokenizer.mark(text)
         if tokenizer.clip(marked, self.max_tokens + CUT_WORD_TOKENS, "right") != marked:
             raise self._too_long(f"more than {self.max_tokens:,}")
@@ -66,6 +67,10 @@ class LanguageModel(Model):
             raise self._too_long(f"{len(ids):,}")
         if min(ids) < 0 or max(ids) >= self.vocab_size:
             raise AmxError(f"The prompt has a token outside the vocabulary of {self.vocab_size:,}")
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, replace(self.manifest, max_tokens=self.max_tokens))
 
     def _too_long(self, length: str) -> ContextError:
         return ContextError(

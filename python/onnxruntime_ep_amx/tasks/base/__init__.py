@@ -1,0 +1,1 @@
+"""What a task is written with. Nothing here knows a particular one."""

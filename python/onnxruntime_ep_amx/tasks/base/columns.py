@@ -1,0 +1,64 @@
+"""Results as the columns that they add to a table: a file job's, or a batch of Ray's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxruntime_ep_amx.tasks.base.options import TextOptions
+from onnxruntime_ep_amx.tasks.base.rounds import Computation
+
+# One for each input. Integers and records are in lists, of Python's own types.
+Values = NDArray[Any] | list[Any]
+
+
+class Kind(Enum):
+    """What a column holds. Every output format of a job can write each."""
+
+    TEXT = auto()
+    SCORE = auto()
+    FLAG = auto()
+    INTEGER = auto()
+    OFFSET = auto()  # A place in the input's last text.
+    VECTOR = auto()
+    RECORDS = auto()  # A list of objects with the column's `fields`.
+
+
+class Column(NamedTuple):
+    name: str
+    kind: Kind
+    values: Callable[[Computation[Any]], Values]
+    fields: tuple[tuple[str, Kind], ...] = ()
+    width: int = 0  # Of a vector.
+
+
+def truncation_column(options: TextOptions) -> list[Column]:
+    def values(done: Computation[Any]) -> Values:
+        return np.array([row.truncated for row in done.inputs], bool)
+
+    return [Column("truncated", Kind.FLAG, values)] * options.mark_truncated
+
+
+def named_apart(columns: list[Column], names: Iterable[str]) -> list[Column]:
+    """All their names start with `predicted_` if the table has one of them already."""
+    taken = {name.strip().casefold() for name in names}
+    while any(column.name.casefold() in taken for column in columns):
+        columns = [column._replace(name=f"predicted_{column.name}") for column in columns]
+    return columns
+
+
+def unique(names: Sequence[str]) -> list[str]:
+    """Keys for a header that repeats a name: the second `a` is `a_1`."""
+    taken, repeats = set(names), dict[str, int]()
+    keys = []
+    for name in names:
+        key = name
+        while name in repeats and key in taken:
+            repeats[name] += 1
+            key = f"{name}_{repeats[name]}"
+        repeats.setdefault(name, 0)
+        taken.add(key)
+        keys.append(key)
+    return keys
