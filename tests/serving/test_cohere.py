@@ -81,8 +81,10 @@ def test_scores_run_from_0_to_1_where_the_checkpoint_gives_logits(server, models
 
 
 def test_scores_that_round_to_1_keep_their_order(server, monkeypatch):
-    logits = np.float32([[30], [50], [40]])
-    monkeypatch.setattr("onnxruntime_ep_amx.running.model.Model.run", lambda *_: logits)
+    async def logits(*_):
+        return np.float32([[30], [50], [40]])
+
+    monkeypatch.setattr("onnxruntime_ep_amx.serving.service.Call._run", logits)
     ranked = server.post("/rerank", query="why", texts=TEXTS[:3])
     assert ranked == [{"index": index, "score": 1} for index in (1, 2, 0)]
 
