@@ -47,7 +47,7 @@ def export_model(
     Args:
         model: A hub name or a folder.
         output_dir: A new or empty folder, or an earlier export, which is replaced.
-        task: classify, rerank, embed, tag or generate. Left out, what the checkpoint declares.
+        task: Such as classify, embed or generate. Left out, what the checkpoint declares.
         labels: Each label's spelling, to make a classifier of a causal model.
         template: A prompt that holds {text}, or {query} and {document}.
         weights: bf16, int8 or int4.

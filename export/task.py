@@ -37,11 +37,10 @@ class Evidence(IntEnum):
 class TaskExport(ABC):
     """What a model means for one task. Making one reads all of that, and builds no graph."""
 
+    classes: ClassVar[tuple[str, ...]] = ()  # How those of transformers with its head end.
     cuts_texts: ClassVar[bool] = True  # Or else a text that is too long is refused.
     private_outputs: ClassVar[tuple[str, ...]] = ()  # Only the task's class reads these.
-    st_model_type: ClassVar[str | None] = (
-        None  # The class of sentence-transformers that it follows.
-    )
+    st_model_type: ClassVar[str | None] = None  # Its class in sentence-transformers.
 
     def __init__(
         self,

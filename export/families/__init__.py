@@ -10,10 +10,7 @@ from onnxruntime_ep_amx.export.architecture import Architecture, Family
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.messages import AmxError
 
-_CLASS_ENDINGS = (
-    *("Model", "ForCausalLM", "ForMaskedLM", "ForPreTraining"),
-    *("ForSequenceClassification", "ForTokenClassification"),
-)
+_PRETRAINING_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 @functools.cache
@@ -53,7 +50,10 @@ def read_architecture(stored: Mapping[str, Any]) -> Architecture:
 
 def _known_classes() -> list[str]:
     """Of any family: checkpoints do name a relative's class, and transformers goes by the type."""
+    from onnxruntime_ep_amx.export.tasks import tasks  # Which build on the families.
+
+    endings = [*_PRETRAINING_CLASSES, *(it for task in tasks().values() for it in task.classes)]
     starts = [start for family in families().values() for start in family.classes.values()]
     # A model's text half lends its name to some of its classes only.
     starts += [start.removesuffix("Text") for start in starts]
-    return [start + ending for start in starts for ending in _CLASS_ENDINGS]
+    return [start + ending for start in starts for ending in endings]

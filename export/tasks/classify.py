@@ -1,6 +1,7 @@
 """A logit for each label: from the checkpoint's head, its modules, or a causal model's tokens."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -20,6 +21,7 @@ _LABELS_SHOWN = 6
 
 
 class Export(TaskExport):
+    classes: ClassVar[tuple[str, ...]] = ("ForSequenceClassification",)
     st_model_type = "CrossEncoder"
 
     labels: tuple[str, ...]

@@ -30,6 +30,7 @@ _NOT_IMPLEMENTED: dict[str, Any] = {
 
 
 class Export(TaskExport):
+    classes = ("ForCausalLM",)
     cuts_texts = False  # Nor does transformers' generate heed the tokenizer's length.
 
     @staticmethod

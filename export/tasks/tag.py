@@ -13,6 +13,8 @@ from onnxruntime_ep_amx.messages import AmxError
 
 
 class Export(classify.Export):
+    classes = ("ForTokenClassification",)
+
     @staticmethod
     def evidence(
         model: SourceModel, options: ExportOptions, st: SentenceTransformersConfig | None
