@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.running.model import Model
-from onnxruntime_ep_amx.tools.verify.tagging import WordPipeline
+from onnxruntime_ep_amx.tools.verify.references.tag import WordPipeline
 from tests.support.checkpoints import make_tagger
 
 NER = "dslim/bert-base-NER"

@@ -1,15 +1,9 @@
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from onnxruntime_ep_amx.cli import options
-from onnxruntime_ep_amx.messages import AmxError, log
-from onnxruntime_ep_amx.stored.folder import read_manifest
-
-if TYPE_CHECKING:
-    from onnxruntime_ep_amx.jobs.input_files import InputSpec
 
 
 def verify(
@@ -48,48 +42,19 @@ def verify(
     threads: options.Threads = None,
 ) -> None:
     """Compare an exported model with its checkpoint in its own library, on your texts."""
-    from onnxruntime_ep_amx.jobs.scoring import Scoring
     from onnxruntime_ep_amx.on_demand import exported_folder
-    from onnxruntime_ep_amx.text.encoding import special_tokens_warning
-    from onnxruntime_ep_amx.tools.verify.comparison import compare, tokenized_differently
-    from onnxruntime_ep_amx.tools.verify.report import print_report
+    from onnxruntime_ep_amx.tools.verify import run
 
-    folder = exported_folder(model, revision=revision)
-    scoring_to = partial(
-        Scoring.of,
-        model=folder,
+    reading = (input, column or [], query_column, encoding, quoting, header_line, sheet)
+    run.verify(
+        exported_folder(model, revision=revision),
+        lambda scoring: scoring.input_spec(*reading),
+        label_column=label_column,
+        rows=rows,
+        tolerance=tolerance,
+        checkpoint=checkpoint,
         instruction=instruction,
         prompt_name=prompt_name,
         special_tokens=special_tokens,
         threads=threads,
     )
-    scoring = scoring_to(task := read_manifest(folder).task)
-    reading = (input, column or [], query_column, encoding, quoting, header_line, sheet)
-    spec = scoring.input_spec(*reading)
-    if task == "rerank" and query_column is None and input.is_file() and not _fits(spec):
-        # A checkpoint with one logit is exported to rerank, and may be meant to score one text.
-        classifying = scoring_to("classify")
-        if _fits(texts := classifying.input_spec(*reading)):
-            scoring, spec = classifying, texts
-    rows = rows or (20 if task == "generate" else 200)
-    comparison = compare(scoring, spec, label_column, rows, checkpoint)
-    print_report(comparison)
-    if spelling := sum(row.spells_special for row in comparison.encoded):
-        log.warning(special_tokens_warning(spelling, len(comparison.rows)))
-    if different := len(tokenized_differently(comparison)):
-        raise AmxError(f"The token ids differ in {different:,} of {len(comparison.rows):,} rows")
-    largest = comparison.differences.max()
-    if not largest <= tolerance:
-        raise AmxError(f"Scores differ by up to {largest:.2g}, past the tolerance of {tolerance:g}")
-    print(f"\nEvery score is within the tolerance of {tolerance:g}.")
-
-
-def _fits(spec: "InputSpec") -> bool:
-    """Whether the file has the columns."""
-    from onnxruntime_ep_amx.jobs.reading import open_table
-
-    try:
-        with open_table(spec):
-            return len(spec.columns) <= 2
-    except AmxError:
-        return False

@@ -4,9 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-import transformers
-
 from onnxruntime_ep_amx.tools.verify import loading
 from onnxruntime_ep_amx.tools.verify.formatting import Formatted
 from onnxruntime_ep_amx.tools.verify.loading import Files
@@ -19,8 +16,10 @@ class Library(ABC):
     tokenizer: Any
     network: Any
     lays_out_messages = False
-    # A token classifier leaves here its last text's (label, start, end), and its windows' ids.
-    entities: list[tuple[str, int, int]] | None = None
+    writes_answer = False  # After a conversation, as the assistant.
+    instructs_only_queries = False  # A text without an instruction then goes in bare.
+    # `scores` may leave here what it made of them, and the ids if the model ran more than once.
+    answer: Any = None
     ids: list[int] | None = None
 
     @abstractmethod
@@ -52,52 +51,7 @@ class Library(ABC):
         self.tokenizer.model_max_length = count
 
 
-class Pipeline(Library):
-    name = "transformers' pipeline"
-
-    def __init__(self, files: Files, task: str, labels: int, overrides: Overrides) -> None:
-        self.tokenizer = loading.load_tokenizer(files)
-        bias = bool(overrides.get("head_bias"))
-        self.network = loading.load_classifier(files, self.tokenizer, labels, bias)
-        config = self.network.config
-        # CrossEncoder would not look at a reranker's problem type.
-        declared = None if task == "rerank" else config.problem_type
-        config.problem_type = overrides.get("problem_type", declared)
-        config.id2label = {index: str(index) for index in range(config.num_labels)}
-        self._reranks = task == "rerank"
-        pipeline: Any = transformers.TextClassificationPipeline
-        self._pipeline = pipeline(model=self.network, tokenizer=self.tokenizer, device="cpu")
-
-    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
-        refuse_prompts(prompting)
-        # In lists, as a lone pair whose second text is empty would be taken for one text.
-        texts = dict(zip(("text", "text_pair"), ([t] for t in formatted.texts), strict=False))
-        add = formatted.add_special_tokens
-        results = self._pipeline(texts, top_k=None, truncation=True, add_special_tokens=add)
-        scores = [each["score"] for each in sorted(results, key=lambda each: int(each["label"]))]
-        return scores[-1:] if self._reranks else scores
-
-
-class LabelTokens(Library):
-    name = "transformers"
-
-    def __init__(self, files: Files, task: str, overrides: Overrides) -> None:
-        self.tokenizer, self.network = loading.load_tokenizer(files), loading.load_causal(files)
-        tokens = overrides["labels"].values()
-        self._ids = [self.tokenizer.encode(each, add_special_tokens=False)[0] for each in tokens]
-        self._reranks, self._problem_type = task == "rerank", overrides.get("problem_type")
-
-    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
-        refuse_prompts(prompting)
-        add = formatted.add_special_tokens
-        ids = self.tokenizer(*formatted.texts, truncation=True, add_special_tokens=add).input_ids
-        logits = self.network(torch.tensor([ids]), logits_to_keep=1).logits[0, -1, self._ids]
-        if self._reranks and len(logits) == 2:
-            logits = logits.diff()
-        return _apply_problem_type(logits, self._problem_type)
-
-
-class _SentenceTransformers(Library):
+class SentenceTransformersLibrary(Library):
     def __init__(self, model: Any, files: Files, home_is_adapter: bool) -> None:
         self._model, self._transformer = model, model[0]
         if files.adapter and not home_is_adapter:
@@ -132,61 +86,6 @@ class _SentenceTransformers(Library):
         if formatted.add_special_tokens:
             return {}
         return {"processing_kwargs": {"text": {"add_special_tokens": False}}}
-
-
-class SentenceTransformer(_SentenceTransformers):
-    name = "SentenceTransformer"
-
-    def __init__(self, files: Files, overrides: Overrides) -> None:
-        import sentence_transformers as st
-
-        home = files.nearest("modules.json")
-        options = dict(loading.OPTIONS)
-        with loading.sentence_transformers_tokenizer(files):
-            model: Any = st.SentenceTransformer(str(home), device="cpu", model_kwargs=options)
-        if "pooling" in overrides and not (home / "modules.json").exists():
-            model[1] = type(model[1])(model[0].get_embedding_dimension(), overrides["pooling"])
-        super().__init__(model, files, home == files.adapter)
-
-    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
-        arguments = {**prompting, **self._arguments(formatted), "show_progress_bar": False}
-        return self._model.encode(formatted.texts, normalize_embeddings=True, **arguments)[0]
-
-
-class CrossEncoder(_SentenceTransformers):
-    name = "CrossEncoder"
-
-    def __init__(self, files: Files, task: str, overrides: Overrides) -> None:
-        import sentence_transformers as st
-
-        home = files.adapter or files.model
-        with loading.sentence_transformers_tokenizer(files):
-            model = st.CrossEncoder(str(home), device="cpu", model_kwargs={**loading.OPTIONS})
-        super().__init__(model.eval(), files, home == files.adapter)
-        self._reranks, self._problem_type = task == "rerank", overrides.get("problem_type")
-
-    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
-        model, identity = self._model, torch.nn.Identity()
-        activation = identity if self._problem_type else model.activation_fn
-        if len(formatted.texts) == 2:
-            pairs, arguments = [formatted.texts], {**prompting, "show_progress_bar": False}
-            scores = model.predict(
-                pairs, activation_fn=activation, convert_to_tensor=True, **arguments
-            )
-        else:  # A filled template, or a conversation. `predict` takes only pairs.
-            features = model.preprocess(formatted.texts, **self._arguments(formatted))
-            scores = activation(model(features)["scores"])
-        scores = scores.flatten()
-        if self._problem_type or (len(scores) > 1 and isinstance(activation, torch.nn.Identity)):
-            scores = _apply_problem_type(scores, self._problem_type)
-        return scores[-1:] if self._reranks else scores
-
-
-def _apply_problem_type(logits: Any, problem_type: str | None) -> Any:
-    if problem_type == "regression":
-        return logits
-    independent = len(logits) == 1 or problem_type == "multi_label_classification"
-    return logits.sigmoid() if independent else logits.softmax(0)
 
 
 def refuse_prompts(prompting: Mapping[str, str]) -> None:

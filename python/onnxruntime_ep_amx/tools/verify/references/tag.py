@@ -9,14 +9,23 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import regex
 import torch
 import transformers
 from tokenizers.models import WordPiece
 
-from onnxruntime_ep_amx.tools.verify import loading
+from onnxruntime_ep_amx.running.scores import Floats
+from onnxruntime_ep_amx.tasks.tag import TagTask
+from onnxruntime_ep_amx.text.encoding import Encoded
+from onnxruntime_ep_amx.tools.verify import comparison, loading
 from onnxruntime_ep_amx.tools.verify.formatting import Formatted
-from onnxruntime_ep_amx.tools.verify.libraries import Library, Overrides
+from onnxruntime_ep_amx.tools.verify.libraries import (
+    Library,
+    Overrides,
+)
+from onnxruntime_ep_amx.tools.verify.loading import Files
+from onnxruntime_ep_amx.tools.verify.reference import Result
 
 _UNSPACED = regex.compile(
     r"(?V1)[\p{L}&&[\p{Line_Break=Complex_Context}\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}"
@@ -32,12 +41,35 @@ _PLACES = dict(zip("BIMELSUW", "BIIEESSS", strict=True))
 _ENTITY = regex.compile("S|B?I*E|B?I+|B")
 
 
+class Comparison(comparison.Comparison[TagTask]):
+    def open_library(self, files: Files, overrides: Overrides) -> Library:
+        return TokenPipeline(files, len(self.task.labels), overrides)
+
+    def run_exported(self, encoded: list[Encoded]) -> list[Result]:
+        task, results = self.task, []
+        found = task.compute(encoded, self.scoring.options).results
+        for text, entities in zip(encoded, found, strict=True):
+            windows = [window.row for window in task.windows.split(text.text)]
+            ids = [id for window in windows for id in window.ids]
+            scores = np.concatenate([*map(task.token_scores, task.run(windows))]).ravel()
+            results.append(Result(ids, scores, [(it.label, it.start, it.end) for it in entities]))
+        return results
+
+    def difference(self, ours: Floats, theirs: Floats) -> float:
+        """A text that is tokenized differently has another number of scores."""
+        size = max(len(ours), len(theirs))
+        return super().difference(*(np.pad(it, (0, size - len(it))) for it in (ours, theirs)))
+
+    def agreement(self, true_labels: Sequence[int] | None) -> dict[str, str]:
+        return {"The same entities": self.same_answers()}
+
+
 class TokenPipeline(Library):
     """Its scores are those of every token, since entities come and go with the closest tie."""
 
     name = "transformers' pipeline"
 
-    def __init__(self, files: loading.Files, labels: int, overrides: Overrides) -> None:
+    def __init__(self, files: Files, labels: int, overrides: Overrides) -> None:
         self.tokenizer = loading.load_tokenizer(files)
         self.network = loading.load_token_classifier(files, labels)
         trained = json.loads((files.nearest("config.json") / "config.json").read_bytes())
@@ -56,7 +88,7 @@ class TokenPipeline(Library):
         )
         windows = [pipeline.forward(each) for each in pipeline.preprocess(text, **before)]
         found = pipeline.postprocess(windows, **after)
-        self.entities = [(each["entity_group"], each["start"], each["end"]) for each in found]
+        self.answer = [(each["entity_group"], each["start"], each["end"]) for each in found]
         self.ids = [id for w in windows for id in w["input_ids"][w["attention_mask"] == 1].tolist()]
         logits = torch.cat([w["logits"][w["special_tokens_mask"] == 0] for w in windows])
         return logits.softmax(-1).flatten()
