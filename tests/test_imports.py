@@ -65,5 +65,8 @@ def test_the_plumbing_knows_no_task(pattern):
         assert not [path for path in imported(name) if path[0] == "tasks" and path[1] in TASKS]
 
 
-def test_the_table_lists_the_files_of_tasks():
-    assert {file.stem for file in PACKAGE.glob("tasks/[!_]*.py")} == set(TASKS)
+@pytest.mark.parametrize(
+    "folder", [ROOT / "export/tasks", PACKAGE / "tasks", PACKAGE / "tools/verify/references"]
+)
+def test_each_task_of_the_table_has_its_three_files(folder):
+    assert {file.stem for file in folder.glob("[!_]*.py")} == set(TASKS)
