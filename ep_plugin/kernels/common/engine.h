@@ -71,7 +71,7 @@ concept ArrangesStrips = requires(const std::byte* strip, size_t count, std::byt
 
 // An engine with a micro-kernel for a GEMM of one strip, which takes any format as it is stored.
 template <class Engine>
-concept StreamsWeights = requires(const Block<int32_t>& block, WeightFormat format,
+concept StreamsWeights = requires(const Block<typename Engine::Sum>& block, WeightFormat format,
                                   const std::byte* next) { Engine::stream(block, format, next); };
 
 // EngineOf gives the usual value of all but the micro-kernel and kPrefetchesPerStep.

@@ -8,6 +8,8 @@
 #include <array>
 
 #include "kernels/common/engine.h"
+#include "kernels/neon/int4_streaming.h"
+#include "kernels/portable/streaming.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -42,6 +44,8 @@ struct Smmla {
 template <class Instruction>
 struct MatrixEngine : EngineOf<typename Instruction::Encoding, typename Instruction::Sum, 12> {
   using Sum = Instruction::Sum;
+  static constexpr hn::Repartition<Sum, decltype(kI32)> kSums{};
+  using Sums = hn::Vec<decltype(kSums)>;
   static constexpr size_t kRowPairs = MatrixEngine::kMr / 2;
   static constexpr size_t kColumnPairs = 4;
   static constexpr size_t kColumns = 2 * kColumnPairs;
@@ -74,10 +78,50 @@ struct MatrixEngine : EngineOf<typename Instruction::Encoding, typename Instruct
     });
   }
 
- private:
-  static constexpr hn::Repartition<Sum, decltype(kI32)> kSums{};
-  using Sums = hn::Vec<decltype(kSums)>;
+  static void stream(const Block<Sum>& block, WeightFormat format, const std::byte* next) {
+    if constexpr (std::is_integral_v<Sum>) {
+      if (stream_codes<MatrixEngine>(block, format, next)) return;
+    }
+    if (block.accumulate) exchange_sums(block);
+    with_constant<kRowPairs>(ceil_div(block.rows, 2), [&](auto pairs) {
+      stream_tiles<MatrixEngine, 2 * pairs>(block, format, next);
+    });
+    exchange_sums(block);
+  }
 
+  // The sums are as exchange_sums leaves them.
+  template <size_t kRows, size_t kVectors>
+  static void add_words(Sums* sums, const std::byte* strip, size_t word, const std::byte* stored) {
+    strip += word / 2 * kRowPairs * kVectorBytes;
+    unrolled<kStreamedWords / 2>([&](auto depth) {
+      std::array<Ints, 2> columns[kVectors];
+      unrolled<kVectors>([&](auto i) {
+        columns[i] = pair_words(stored + 2 * depth * kTileRowBytes + i * kVectorBytes);
+      });
+      unrolled<kRows / 2>([&](auto pair) {
+        const Ints rows = load_as(kI32, strip + (depth * kRowPairs + pair) * kVectorBytes);
+        unrolled<2 * kVectors>([&](auto i) {
+          Instruction::multiply_add(sums[(2 * pair + i % 2) * kVectors + i / 2], rows,
+                                    columns[i / 2][i % 2]);
+        });
+      });
+    });
+  }
+
+  static Ints words_of(const std::byte* strip, size_t row, size_t word) {
+    const std::byte* from = strip + (word / 2 * kRowPairs + row / 2) * kVectorBytes;
+    return exchange_halves(load_as(kI32, from),
+                           load_as(kI32, from + kRowPairs * kVectorBytes))[row % 2];
+  }
+
+  // USDOT comes with SMMLA, and takes int4 codes as they lie.
+  template <int kWord>
+  static HWY_INLINE Ints add_product(Ints sum, Ints codes, Ints words) {
+    return Ints(vusdotq_laneq_s32(sum.raw, vreinterpretq_u8_s32(codes.raw),
+                                  vreinterpretq_s8_s32(words.raw), kWord));
+  }
+
+ private:
   // The lower halves of both, and their upper halves: two rows become two pairs, and back.
   template <class Vector>
   static HWY_INLINE std::array<Vector, 2> exchange_halves(Vector a, Vector b) {
@@ -89,15 +133,35 @@ struct MatrixEngine : EngineOf<typename Instruction::Encoding, typename Instruct
             hn::BitCast(kTag, hn::InterleaveUpper(kHalves, x, y))};
   }
 
+  // Turns each four columns of two rows into two 2 x 2 sums, or back, in place.
+  static AMX_KERNEL void exchange_sums(const Block<Sum>& block) {
+    for (size_t row = 0; row < block.rows; row += 2) {
+      Sum* upper = block.sums + row * block.stride;
+      Sum* lower = upper + block.stride;
+      for (size_t i = 0; i < kPanelColumns; i += kLanes) {
+        const auto [left, right] =
+            exchange_halves(hn::LoadU(kSums, upper + i), hn::LoadU(kSums, lower + i));
+        hn::StoreU(left, kSums, upper + i);
+        hn::StoreU(right, kSums, lower + i);
+      }
+    }
+  }
+
+  // Four columns of two tile rows become two pairs of columns.
+  static HWY_INLINE std::array<Ints, 2> pair_words(const std::byte* stored) {
+    const Ints even = load_as(kI32, stored);
+    const Ints odd = load_as(kI32, stored + kTileRowBytes);
+    return {hn::InterleaveLower(kI32, even, odd), hn::InterleaveUpper(kI32, even, odd)};
+  }
+
   // The first strip pairs the weights' words as it meets them, and keeps them for the others.
   template <bool kFirstUse>
   static void load_columns(const std::byte* tile_row, std::byte* staged, Ints* columns) {
     if constexpr (kFirstUse) {
       unrolled<kColumnPairs / 2>([&](auto i) {
-        const Ints even = load_as(kI32, tile_row + i * kVectorBytes);
-        const Ints odd = load_as(kI32, tile_row + i * kVectorBytes + kTileRowBytes);
-        columns[2 * i] = hn::InterleaveLower(kI32, even, odd);
-        columns[2 * i + 1] = hn::InterleaveUpper(kI32, even, odd);
+        const auto [left, right] = pair_words(tile_row + i * kVectorBytes);
+        columns[2 * i] = left;
+        columns[2 * i + 1] = right;
       });
       unrolled<kColumnPairs>([&](auto i) { store_bytes(columns[i], staged + i * kVectorBytes); });
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/engine.h"
+#include "kernels/portable/streaming.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -9,7 +10,8 @@ namespace amx::AMX_BACKEND {
 template <WeightFormat kFormat, int kIndex>
 HWY_INLINE Floats widen(Ints words) {
   if constexpr (kFormat == WeightFormat::kBf16) {
-    return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::ShiftRight<16 * kIndex>(words)));
+    return hn::BitCast(kF32,
+                       kIndex == 0 ? hn::ShiftLeft<16>(words) : words & hn::Set(kI32, ~0xffff));
   } else {
     return hn::ConvertTo(kF32, hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * kIndex>(words)));
   }
@@ -24,7 +26,6 @@ struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
   static constexpr size_t kPrefetchesPerStep = kPanelColumns / (kVectors * kLanes);
 
   static AMX_KERNEL void stage(const std::byte* stored, size_t steps, std::byte* out) {
-    constexpr size_t kPerWord = kFormat == WeightFormat::kBf16 ? 2 : 4;
     auto* rows = reinterpret_cast<float*>(out);
     for (size_t word = 0; word < steps * Encoding::kStepInputs / kPerWord; ++word) {
       const std::byte* tile_row =
@@ -47,7 +48,35 @@ struct Fp32Engine : EngineOf<Fp32Encoding, float, 6> {
     });
   }
 
+  static void stream(const Block<Sum>& block, WeightFormat format, const std::byte* next) {
+    with_constant<kMr>(block.rows,
+                       [&](auto rows) { stream_tiles<Fp32Engine, rows>(block, format, next); });
+  }
+
+  template <size_t kCount, size_t kWidth>
+  static void add_words(Floats* sums, const std::byte* strip, size_t word,
+                        const std::byte* stored) {
+    constexpr size_t kInputs = Encoding::kStepInputs;
+    const float* inputs = reinterpret_cast<const float*>(strip) +
+                          word * kPerWord / kInputs * kMr * kInputs + word * kPerWord % kInputs;
+#pragma GCC unroll 1
+    for (size_t i = 0; i < kStreamedWords; ++i, inputs += kPerWord, stored += kTileRowBytes) {
+      unrolled<kPerWord>([&](auto k) {
+        Floats weights[kWidth];
+        unrolled<kWidth>([&](auto vector) {
+          weights[vector] = widen<kFormat, k>(load_as(kI32, stored + vector * kVectorBytes));
+        });
+        unrolled<kCount * kWidth>([&](auto j) {
+          sums[j] =
+              hn::MulAdd(splat(inputs[j / kWidth * kInputs + k]), weights[j % kWidth], sums[j]);
+        });
+      });
+    }
+  }
+
  private:
+  static constexpr size_t kPerWord = kFormat == WeightFormat::kBf16 ? 2 : 4;
+
   template <size_t kCount>
   static AMX_KERNEL void multiply_columns(const Block<Sum>& block, size_t column,
                                           WeightPrefetcher& prefetcher) {
