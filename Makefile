@@ -11,9 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # Idle threads of torch and NumPy would spin on the core that another test needs.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -q
 # From each layer, tests of tiny models.
-QUICK_TESTS = tests/docs/test_links.py tests/operators/test_arithmetic.py tests/models/test_format_*.py \
-	tests/models/test_fusion.py tests/tasks/test_tasks.py tests/generation/test_generator.py \
-	tests/cli/test_commands.py tests/serving/test_routes.py tests/provider/test_gemms.py
+QUICK_TESTS = tests/docs/test_links.py tests/models/test_accuracy.py::test_logits \
+	tests/models/test_format_*.py tests/models/test_fusion.py tests/tasks/test_tasks.py \
+	tests/generation/test_generator.py tests/cli/test_commands.py tests/serving/test_routes.py \
+	tests/provider/test_gemms.py
 CHANGED_TESTS = $(wildcard $(shell git status --porcelain -uall | grep -o 'tests/[a-z_/]*/test_\w*\.py$$'))
 # Without build isolation, a change recompiles only what it touches.
 REUSE_BUILD = --no-build-isolation --config-settings build-dir=$(EDITABLE) \

@@ -12,10 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import onnxruntime_ep_amx as amx
 from tests.serving.servers import Client
+from tests.support.pages import snippets
 
 TEXTS = [f"the movie {index} was good" for index in range(40)]
 
@@ -43,15 +46,28 @@ def ray(tmp_path_factory):
         ray.shutdown()
 
 
+def test_the_api_pages_example(ray, exported, tmp_path):
+    folder, file = exported("classifier").folder, tmp_path / "reviews.parquet"
+    pq.write_table(pa.table({"review": TEXTS}), file)
+    _, code = snippets("docs/api.md")[-1]
+    here = {"/models/classifier": folder, file.name: file, "size=8": "size=1", "cpus=2": "cpus=1"}
+    for theirs, ours in here.items():
+        code = code.replace(theirs, str(ours))
+    names = {"amx": amx}
+    exec(code, names)
+    found = {row["review"]: (row["label"], row["score"]) for row in names["labelled"].take_all()}
+    expected = amx.Classifier(folder).predict(TEXTS)
+    assert [found[text] for text in TEXTS] == [(each.label, each.score) for each in expected]
+
+
 @pytest.mark.parametrize(
     ("task", "name", "column", "expected"),
     [
-        (amx.Classifier, "classifier", "score", lambda it: [p.score for p in it.predict(TEXTS)]),
         (amx.Reranker, "reranker", "score", lambda it: it.score("why", TEXTS)),
         (amx.Embedder, "embedder", "embedding", lambda it: it.encode(TEXTS)),
     ],
 )
-def test_the_task_classes_are_ray_data_actors(ray, exported, task, name, column, expected):
+def test_the_other_classes_are_ray_data_actors(ray, exported, task, name, column, expected):
     folder = exported(name).folder
     items = [
         {"n": n, "text": text, "query": "why", "document": text} for n, text in enumerate(TEXTS)
