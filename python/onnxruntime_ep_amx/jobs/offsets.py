@@ -36,6 +36,8 @@ def _moved(value: Any, fields: list[str], text: str, shift: int) -> Any:
     def move(offset: int) -> int:
         return offset + shift + _LONGER_BY * bisect_left(halves, offset)
 
+    if value is None:
+        return None
     if not fields:
         return move(value)
     return [record | {name: move(record[name]) for name in fields} for record in value]

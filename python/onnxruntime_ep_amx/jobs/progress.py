@@ -11,9 +11,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import log
+from onnxruntime_ep_amx.terminal import printable
 from onnxruntime_ep_amx.text.encoding import special_tokens_warning
 
 _SECONDS_BETWEEN_LINES = 30
+_ERRORS_SHOWN = 10
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Tally:
     tokens: int = 0
     truncated: int = 0
     empty: int = 0
+    failed: int = 0
     spelling_special: int = 0
 
     def add(self, scored: Scored) -> None:
@@ -30,12 +33,17 @@ class Tally:
         self.truncated += scored.truncated
         self.empty += scored.has_text.count(False)
         self.spelling_special += scored.spelling_special
+        for error in scored.errors[: max(_ERRORS_SHOWN - self.failed, 0)]:
+            log.warning(printable(error))
+        self.failed += len(scored.errors)
 
     def report(self, max_tokens: int) -> None:
         if self.truncated:
             log.warning(f"Texts truncated to fit {max_tokens} tokens: {self.truncated:,}")
         if self.empty:
             log.warning(f"Empty texts, left without a result: {self.empty:,}")
+        if self.failed:
+            log.warning(f"Rows that failed, and have an error for a result: {self.failed:,}")
         if self.spelling_special:
             log.warning(special_tokens_warning(self.spelling_special, self.rows - self.empty))
 

@@ -51,7 +51,7 @@ class Lines:
         if not is_json:
             scored = with_written_offsets(scored, self._results, self._text_key, _guard)
         columns = [
-            _spelled(column.kind, values, is_json)
+            _spelled_cells(column.kind, values, is_json)
             for column, values in zip(self._results, scored.values, strict=True)
         ]
         computed = zip(*columns, strict=True)
@@ -110,11 +110,22 @@ def _utf8(lines: Iterable[str]) -> bytes:
     return "".join(lines).encode(errors="backslashreplace")
 
 
+def _spelled_cells(kind: Kind, values: Values, is_json: bool) -> Sequence[str | None]:
+    if isinstance(values, np.ndarray):
+        return _spelled(kind, values, is_json)
+    present = [value for value in values if value is not None]
+    spelled, missing = (
+        iter(present and _spelled(kind, present, is_json)),
+        "null" if is_json else None,
+    )
+    return [missing if value is None else next(spelled) for value in values]
+
+
 def _spelled(kind: Kind, values: Values, is_json: bool) -> list[str]:
     if kind is Kind.VECTOR:
         return _spelled_vectors(np.asarray(values))
     if kind is Kind.SCORE:
-        return list(map(as_json if is_json else str, short_floats(np.asarray(values))))
+        return list(map(as_json if is_json else str, short_floats(np.asarray(values, np.float32))))
     if kind is Kind.FLAG:
         return ["true" if value else "false" for value in values]
     return list(values if kind is Kind.TEXT and not is_json else map(_result_json, values))

@@ -32,8 +32,10 @@ class Batches:
 
     def render(self, scored: Scored) -> bytes:
         arrays = [
-            vector_array(values) if column.kind is Kind.VECTOR else pa.array(values, field.type)
-            for column, field, values in zip(self._results, self.schema, scored.values, strict=True)
+            vector_array(values)
+            if isinstance(values, np.ndarray) and values.ndim == 2
+            else pa.array(values, field.type)
+            for field, values in zip(self.schema, scored.values, strict=True)
         ]
         batch = pa.record_batch(arrays, self.schema)
         if not all(scored.has_text):

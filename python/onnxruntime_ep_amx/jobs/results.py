@@ -1,12 +1,13 @@
 """A window's results, on their way to an output."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.jobs.rows import Row
-from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
+from onnxruntime_ep_amx.tasks.base.columns import ERROR_COLUMN, Column, Kind, Values
 
 
 class Scored(NamedTuple):
@@ -16,6 +17,15 @@ class Scored(NamedTuple):
     tokens: int = 0
     truncated: int = 0
     spelling_special: int = 0
+    errors: Sequence[str] = ()  # Where and why each row failed that did.
+
+
+def without_failed(column: Column, values: Values, failed: Collection[int]) -> Values:
+    if not failed or column is ERROR_COLUMN:
+        return values
+    is_plain = isinstance(values, np.ndarray) and values.ndim == 1
+    cells = np.asarray(values).tolist() if is_plain else values
+    return [None if index in failed else cell for index, cell in enumerate(cells)]
 
 
 def short_floats(values: NDArray[np.float32]) -> list[float]:
@@ -30,4 +40,4 @@ def with_short_scores(column: Column, values: Values) -> Values:
     def shortened(record: dict[str, Any]) -> dict[str, Any]:
         return record | {name: float(str(np.float32(record[name]))) for name in names}
 
-    return [[*map(shortened, records)] for records in values] if names else values
+    return [records and [*map(shortened, records)] for records in values] if names else values

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from onnxruntime_ep_amx.jobs.formats import Quoting
 from onnxruntime_ep_amx.jobs.input_files import InputSpec
-from onnxruntime_ep_amx.jobs.results import Scored, with_short_scores
+from onnxruntime_ep_amx.jobs.results import Scored, with_short_scores, without_failed
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
@@ -113,13 +113,18 @@ class Scoring:
 
     def score(self, task: AnyTask, rows: list[Row], encoded: list[Encoded]) -> Scored:
         done = task.compute(encoded, self.options, Keep.REPEATED)
+        errors, places = done.usage.errors, [row.place for row in filter(self.has_text, rows)]
         return Scored(
             rows,
             list(map(self.has_text, rows)),
-            [with_short_scores(it, it.values(done)) for it in task.columns(self.options)],
+            [
+                with_short_scores(it, without_failed(it, it.values(done), errors))
+                for it in task.columns(self.options)
+            ],
             tokens=done.usage.tokens,
             truncated=sum(row.truncated for row in encoded),
             spelling_special=sum(row.spells_special for row in encoded),
+            errors=[": ".join(filter(None, (places[at], errors[at]))) for at in sorted(errors)],
         )
 
 

@@ -39,6 +39,7 @@ class Encoded(NamedTuple):
     type_ids: list[int] | None = None  # None where all are zero.
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
     text: str = ""  # For a task that tokenizes it later, window by window.
+    error: str = ""  # Why it can have no result, for a task that goes on with the others.
 
 
 class TextError(AmxError):

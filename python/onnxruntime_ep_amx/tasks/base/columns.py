@@ -11,6 +11,7 @@ from onnxruntime_ep_amx.tasks.base.options import TextOptions
 from onnxruntime_ep_amx.tasks.base.rounds import Computation
 
 # One for each input. Integers and records are in lists, of Python's own types.
+# In a list, None leaves a cell empty.
 Values = NDArray[Any] | list[Any]
 
 
@@ -32,6 +33,14 @@ class Column(NamedTuple):
     values: Callable[[Computation[Any]], Values]
     fields: tuple[tuple[str, Kind], ...] = ()
     width: int = 0  # Of a vector.
+
+
+def _errors(done: Computation[Any]) -> Values:
+    return [done.usage.errors.get(index) for index in range(len(done.inputs))]
+
+
+# For a task whose inputs may fail one by one. A job leaves such a row's other results empty.
+ERROR_COLUMN = Column("error", Kind.TEXT, _errors)
 
 
 def truncation_column(options: TextOptions) -> list[Column]:

@@ -5,7 +5,7 @@ serves a call, which runs them at once, and the server, where they wait their tu
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
@@ -23,6 +23,8 @@ _ROUND_TOKENS = 8 * TOKEN_BUDGET  # So that few batches are only partly full.
 class Usage:
     tokens: int = 0  # Of all rounds so far.
     result_bytes: int = 0  # A task adds what it keeps between rounds, which the server bounds.
+    # Why inputs failed, by their index. Each keeps its place among the results, with any filling.
+    errors: dict[int, str] = field(default_factory=dict)
 
 
 class Computation(Generic[ResultsT]):

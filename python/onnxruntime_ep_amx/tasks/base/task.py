@@ -117,7 +117,7 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
         self.run([Encoded(ids[: self.max_tokens])], Keep.REPEATED)
 
     def start(self, inputs: Sequence[Encoded], options: OptionsT) -> Computation[ResultsT]:
-        usage = Usage()
+        usage = Usage(errors={index: row.error for index, row in enumerate(inputs) if row.error})
         return Computation(inputs, self.rounds(inputs, options, usage), usage)
 
     def compute(
