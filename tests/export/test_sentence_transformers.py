@@ -170,12 +170,30 @@ def test_messages_whose_content_is_a_list_of_parts(saved, tmp_path, embedder):
     assert_same_vectors(embedder(), theirs)
 
 
+@pytest.mark.parametrize(
+    "base, pooling, prompts",
+    [
+        ("bert", "mean", PROMPTS),
+        ("bert", "mean", {"prompts": {"query": "yes: ", "document": "no: "}}),
+        ("decoder", "lasttoken", {"prompts": {"query": "Instruct: Review it\nQuery:"}}),
+    ],
+)
+def test_queries_and_documents_get_their_prompts(bases, saved, embedder, base, pooling, prompts):
+    theirs, ours = save_embedder(saved, bases[base], pooling, **prompts), embedder()
+    for method in ("encode_query", "encode_document"):
+        actual = getattr(ours, method)(TEXTS, normalize=False)
+        assert relative_error(actual, getattr(theirs, method)(TEXTS)) < FP32_TOLERANCE
+        assert_array_equal(getattr(ours, method)(TEXTS, "good", 7), ours.encode(TEXTS, "good", 7))
+    assert not np.allclose(ours.encode_query(TEXTS), ours.encode_document(TEXTS), atol=1e-3)
+
+
 def test_a_template_replaces_the_checkpoints_layout(bases, saved, embedder, capsys):
     save_embedder(saved, bases["chat"], **PROMPTS)
     ours = embedder(template="Review: {text}")
     assert "in place of the checkpoint's own prompts" in capsys.readouterr().err
     bare = save_embedder(saved.with_name("bare"), bases["decoder"])
     assert_allclose(ours.encode("bad", normalize=False)[0], bare.encode("Review: bad"), atol=1e-5)
+    assert_array_equal(ours.encode_query("bad"), ours.encode("bad"))
     with pytest.raises(AmxError, match="replaces its prompts"):
         ours.encode("bad", prompt_name="query")
 

@@ -15,6 +15,7 @@ from onnxruntime_ep_amx.tasks.base.pipeline import Pipeline, listed
 from onnxruntime_ep_amx.tasks.base.rounds import Rounds, Usage
 from onnxruntime_ep_amx.tasks.base.task import Task
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, LastQuery, Text
+from onnxruntime_ep_amx.text.prompts import prompt_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,3 +84,29 @@ class Embedder(Pipeline[EmbedTask]):
         )
         vectors: Floats = self._compute(([text] for text in listed(texts)), options).results
         return vectors
+
+    def encode_query(
+        self,
+        texts: Iterable[Text],
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        *,
+        prompt_name: str | None = None,
+        normalize: bool = True,
+    ) -> Floats:
+        """As `encode`, with the checkpoint's prompt for queries unless you give another."""
+        instruction, name = prompt_for("query", self._task.manifest, instruction, prompt_name)
+        return self.encode(texts, instruction, dimensions, prompt_name=name, normalize=normalize)
+
+    def encode_document(
+        self,
+        texts: Iterable[Text],
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        *,
+        prompt_name: str | None = None,
+        normalize: bool = True,
+    ) -> Floats:
+        """As `encode`, with the checkpoint's prompt for documents unless you give another."""
+        instruction, name = prompt_for("document", self._task.manifest, instruction, prompt_name)
+        return self.encode(texts, instruction, dimensions, prompt_name=name, normalize=normalize)

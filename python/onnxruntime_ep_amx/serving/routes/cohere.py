@@ -16,19 +16,19 @@ from onnxruntime_ep_amx.serving.limits import Refusal
 from onnxruntime_ep_amx.serving.routes import replies
 from onnxruntime_ep_amx.serving.routes.route import PLAIN_STATUSES, Route
 from onnxruntime_ep_amx.serving.service import Call
-from onnxruntime_ep_amx.stored.manifest import Manifest, Side
+from onnxruntime_ep_amx.stored.manifest import Side
+from onnxruntime_ep_amx.text.prompts import Role, prompt_for
 from onnxruntime_ep_amx.text.tokenizing import CUT_WORD_TOKENS, TextTokenizer
 from onnxruntime_ep_amx.text.truncation import TextCutter
 
 InputType = Literal["search_query", "search_document", "classification", "clustering"]
 EmbeddingType = Literal["float", "base64", "int8", "uint8", "binary", "ubinary"]
 
-# The first two are looked for in this order by sentence-transformers, too.
-_PROMPT_NAMES: dict[InputType, tuple[str, ...]] = {
-    "search_query": ("query", "search_query"),
-    "search_document": ("document", "passage", "corpus", "search_document"),
-    "classification": ("classification", "Classification"),
-    "clustering": ("clustering", "Clustering"),
+_ROLES: dict[InputType, Role] = {
+    "search_query": "query",
+    "search_document": "document",
+    "classification": "classification",
+    "clustering": "clustering",
 }
 _SIDES: dict[str | None, Side] = {"START": "left", "END": "right"}
 _MOST_RANK_FIELDS = 64
@@ -127,8 +127,9 @@ async def _embed(call: Call, fields: CohereEmbed, types: list[EmbeddingType]) ->
     types = [*dict.fromkeys(types)]
     call.reserve_bytes(len(types[1:]) * len(texts) * served.model.width * _FURTHER_TYPE_BYTES)
     instruction, prompt_name = fields.instruction, fields.prompt_name
-    if fields.input_type and instruction is None and prompt_name is None:
-        instruction, prompt_name = _prompting(served.model.manifest, fields.input_type)
+    if fields.input_type:
+        role, manifest = _ROLES[fields.input_type], served.model.manifest
+        instruction, prompt_name = prompt_for(role, manifest, instruction, prompt_name)
     options = scoring.EmbeddingFields(
         prompt_cache_key=fields.prompt_cache_key,
         cache_salt=fields.cache_salt,
@@ -147,13 +148,6 @@ async def _embed(call: Call, fields: CohereEmbed, types: list[EmbeddingType]) ->
         "texts": texts,
         "meta": _meta(call, input_tokens=call.tokens),
     }
-
-
-def _prompting(manifest: Manifest, input_type: InputType) -> tuple[str | None, str | None]:
-    """The instruction or the prompt's name that the checkpoint has for such texts, if any."""
-    if manifest.template is not None:
-        return manifest.default_instruction if input_type == "search_query" else None, None
-    return None, next((it for it in _PROMPT_NAMES[input_type] if it in manifest.prompts), None)
 
 
 def _input_text(given: dict[str, Any]) -> str:
