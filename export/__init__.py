@@ -9,14 +9,14 @@ from onnxruntime_ep_amx.export.graph import build_model
 from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
 from onnxruntime_ep_amx.export.options import ExportOptions
 from onnxruntime_ep_amx.export.sources import Source
-from onnxruntime_ep_amx.export.tasks import find_task, plan_export
+from onnxruntime_ep_amx.export.tasks import find_task, plan_export, strongest_evidence
 from onnxruntime_ep_amx.export.writing import write_folder
 from onnxruntime_ep_amx.graph_passes.weight_packing import check_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import StrPath, replacing
 from onnxruntime_ep_amx.stored.onnx_files import interface
 
-__all__ = ["ExportOptions", "ExportResult", "export_model", "write_export"]
+__all__ = ["ExportOptions", "ExportResult", "export_model", "read_declared_task", "write_export"]
 
 
 class ExportResult(NamedTuple):
@@ -116,6 +116,11 @@ def write_export(
         write_folder(staged, graph, plan.config, plan.manifest, public, max_length=limit)
     plan.log_summary()
     return ExportResult(Path(output_dir), checkpoint.sources, plan.declared_task)
+
+
+def read_declared_task(model: StrPath, revision: str | None, base_revision: RevisionOf) -> str:
+    checkpoint = open_checkpoint(model, None, revision, base_revision=base_revision)
+    return strongest_evidence(_source_model(checkpoint), ExportOptions())[0]
 
 
 def _source_model(checkpoint: Checkpoint) -> SourceModel:

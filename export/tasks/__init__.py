@@ -23,13 +23,17 @@ def find_task(name: object) -> type[TaskExport]:
     return tasks()[name]
 
 
+def strongest_evidence(model: SourceModel, options: ExportOptions) -> tuple[str, Evidence]:
+    st = read_st_config(model)
+    found = ((name, task.evidence(model, options, st)) for name, task in tasks().items())
+    return max(found, key=lambda pair: pair[1])
+
+
 def plan_export(model: SourceModel, options: ExportOptions) -> TaskExport:
     """For the task that was asked for, or else the one with the strongest evidence."""
-    st = read_st_config(model)
-    evidence = {name: task.evidence(model, options, st) for name, task in tasks().items()}
-    declared = max(evidence, key=evidence.__getitem__)
+    declared, evidence = strongest_evidence(model, options)
     name = options.task or declared
-    plan = find_task(name)(name, model, options, st, declared_task=declared)
-    if evidence[declared] is Evidence.NAME and not options.task:
+    plan = find_task(name)(name, model, options, read_st_config(model), declared_task=declared)
+    if evidence is Evidence.NAME and not options.task:
         plan.notices.guesses.insert(0, f"the task is {name}, by the model's name. --task sets it.")
     return plan

@@ -18,22 +18,34 @@ def exported_folder(model: StrPath, task: str | None = None, revision: str | Non
     A checkpoint's folder is exported again when it changes. Without `revision`, a hub name keeps
     the commit that it had on its first use, and is not looked up again.
     """
+    if (checkpoint := _checkpoint(model, task, revision)) is None:
+        return Path(model).expanduser()  # Opening it says what is wrong, if it is not ours.
+    entry = checkpoint.entry(task)
+    checkpoint.note_use()
+    return entry.folder
+
+
+def declared_task(model: StrPath, revision: str | None = None) -> str:
+    """What a folder was exported for, or a checkpoint says that it is for. Nothing is exported."""
+    if checkpoint := _checkpoint(model, None, revision):
+        return checkpoint.declared_task()
+    return read_manifest(Path(model).expanduser()).task
+
+
+def _checkpoint(model: StrPath, task: str | None, revision: str | None) -> "_Checkpoint | None":
+    """None for a folder that holds a graph."""
     name, path = full_name(model), Path(model).expanduser()
     if revision is not None and path.exists():
         raise AmxError(f"A revision applies to a model on the hub, and {model} is a folder")
     if is_exported(path) or ((path / MODEL_FILE).exists() and not any(path.glob("*.safetensors"))):
-        return path  # Opening it says what is wrong, if it is not ours.
+        return None
     if not is_on_hub(name):
-        return _Checkpoint(name).entry(task).folder
-
-    revisions = Revisions(name)
-    if (commit := revisions.commit(revision, task)) is None:
+        return _Checkpoint(name)
+    if (commit := Revisions(name).commit(revision, task)) is None:
         from onnxruntime_ep_amx.export.sources import locate
 
         commit = str(locate(name, revision).commit)
-    entry = _Checkpoint(name, revision, commit).entry(task)
-    revisions.note_use(revision, commit)
-    return entry.folder
+    return _Checkpoint(name, revision, commit)
 
 
 def full_name(model: StrPath) -> str:
@@ -69,6 +81,20 @@ class _Checkpoint:
             if entry := self._fallback(task, error):
                 return entry
             raise
+
+    def declared_task(self) -> str:
+        if known := [entry for entry in self._entries() if "declared" in entry.facts]:
+            return str(known[0].facts["declared"])
+        from onnxruntime_ep_amx.export import read_declared_task
+
+        self._check_available()
+        return read_declared_task(
+            self._name, self._commit, lambda base: Revisions(base).commit_as_base_of(self._name)
+        )
+
+    def note_use(self) -> None:
+        if self._commit:
+            Revisions(self._name).note_use(self._revision, self._commit)
 
     def _fallback(self, task: str | None, error: Exception) -> Entry | None:
         """What serves in place of an entry that cannot be made, as without the checkpoint."""

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     # A template's {instruction} has the checkpoint's default, or must be given. A prompt is for
     # queries alone: without one a text goes in bare, and without a template it opens the text.
     instruction: Literal["default", "required", "prompt"] = "default"
+    command: str | None = None  # Another task, whose command runs the models that declare this one.
 
 
 TASKS = {

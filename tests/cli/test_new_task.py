@@ -111,3 +111,14 @@ def test_its_job_records_its_options_and_resumes(cli, folder, monkeypatch):
     assert "another skip_words" in cli(*job[:-2], *resume, status=1).err
     cli(*job, *resume)
     assert Path("out.jsonl").read_text() == cli(*job).out
+
+
+@pytest.mark.parametrize("kind", ["folder", "checkpoint"])
+def test_a_command_that_it_shares_goes_by_the_model(cli, folder, exported, monkeypatch, kind):
+    monkeypatch.setitem(TASKS, "rerank", TASKS["rerank"]._replace(command="find"))
+    reranker = getattr(exported("one_logit"), kind)
+    assert cli("find", reranker, "movie", "yes", "--raw").out.startswith("document\tscore")
+    assert cli("find", folder, "movie", "yes").out.startswith("context\tword")
+    assert "--raw does not apply" in cli("find", folder, "movie", "yes", "--raw", status=1).err
+    chosen = cli("find", folder, "movie", "yes", "--task", "rerank", status=1)
+    assert "exported to embed, not to rerank" in chosen.err

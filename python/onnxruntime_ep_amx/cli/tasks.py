@@ -1,7 +1,7 @@
 """A task's command, made from its file: it scores the texts that it is given, or a file's rows."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.jobs.run import Destination, run_job
 from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.jobs.typed_texts import score_typed
 from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.on_demand import declared_task
 from onnxruntime_ep_amx.task_table import PAIR, TASKS
 from onnxruntime_ep_amx.tasks import load_task
 from onnxruntime_ep_amx.tasks.base.options import Flag
@@ -24,7 +25,9 @@ from onnxruntime_ep_amx.terminal import printable
 
 
 def task_command(name: str) -> Callable[..., None]:
-    task = load_task(name)
+    """The command also runs the tasks that name it, and has the flags of all."""
+    names = [name, *(other for other, entry in TASKS.items() if entry.command == name)]
+    tasks = {each: load_task(each) for each in names}
 
     def command(
         model: options.Model,
@@ -47,8 +50,10 @@ def task_command(name: str) -> Callable[..., None]:
         texts, query = own["texts"], own.get("query")
         destination = Destination(output, output_format, resume)
         _check(texts or [], query, input, destination, ray)
+        task = tasks[_choose(names, own.get("task"), model, revision)]
+        _refuse_other_flags(task, tasks, own)
         scoring = Scoring.of(
-            name,
+            task.NAME,
             model,
             revision,
             query,
@@ -69,7 +74,7 @@ def task_command(name: str) -> Callable[..., None]:
     parameters = [it.replace(kind=Parameter.KEYWORD_ONLY) for it in (model, *shared)]
     parameters[1:1] = [
         Parameter(key, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[type, info])
-        for key, type, info, default in (*_input_parameters(task), *_flag_parameters(task))
+        for key, type, info, default in (*_input_parameters(tasks[name]), *_all_flags(tasks))
     ]
     command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return command
@@ -106,6 +111,37 @@ def _flag_parameters(task: type[AnyTask]) -> Iterator[_Parameter]:
         yield key, list[str] | None if flag.item else type, option, default
         if flag.file_help:
             yield f"{key}_file", Path | None, Option(metavar="FILE", help=flag.file_help), None
+
+
+def _all_flags(tasks: Mapping[str, type[AnyTask]]) -> Iterator[_Parameter]:
+    """Where two tasks have a flag of one name, the first one's help counts."""
+    flags: dict[str, _Parameter] = {}
+    for task in tasks.values():
+        for parameter in _flag_parameters(task):
+            flags.setdefault(parameter[0], parameter)
+    yield from flags.values()
+    if len(tasks) > 1:
+        option = Option(metavar="|".join(tasks), show_default="the model's")
+        yield "task", str | None, option, None
+
+
+def _choose(names: list[str], given: str | None, model: str, revision: str | None) -> str:
+    if given is None:
+        declared = declared_task(model, revision) if len(names) > 1 else None
+        return declared if declared in names else names[0]
+    if given not in names:
+        raise AmxError(f"--task must be one of {', '.join(names)}, not {given!r}")
+    return given
+
+
+def _refuse_other_flags(
+    task: type[AnyTask], tasks: Mapping[str, type[AnyTask]], given: Mapping[str, Any]
+) -> None:
+    known = {"task", *(key for key, *_ in _flag_parameters(task))}
+    for key, _, _, default in _all_flags(tasks):
+        if key not in known and given[key] != default:
+            flag = f"--{'no-' * (default is True)}{key.replace('_', '-')}"
+            raise AmxError(f"{flag} does not apply to this model, whose task is {task.NAME}")
 
 
 def _value(key: str, flag: Flag, given: dict[str, Any]) -> object:
