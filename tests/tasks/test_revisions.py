@@ -219,6 +219,7 @@ def test_an_adapters_base_keeps_its_revision(hub, embedders, tmp_path, by_0_2_0)
 )
 def test_every_command_asks_the_hub_for_its_revision(hub, command, cli):  # noqa: F811
     rest = {"verify": ["--input", "in.csv"], "inspect": [], "tune": []}.get(command, ["good"])
+    rest += ["a document"] * (command == "rerank")
     assert "does not give it" in cli(command, NAME, *rest, "--revision", "v7", status=1).err
     assert f"/api/models/{NAME}/revision/v7" in hub.requests
 
