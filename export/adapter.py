@@ -34,7 +34,9 @@ _IMPLEMENTED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
 }
 _TYPES = {"alpha_pattern": dict, "rank_pattern": dict, "modules_to_save": list}
-_SET_FOR_TRAINING = ("classifier_pooling", "id2label", "is_causal", "pad_token_id", "problem_type")
+_SET_FOR_TRAINING = (
+    *("classifier_pooling", "clf_pooling", "id2label", "is_causal", "pad_token_id", "problem_type"),
+)
 
 
 def read_adapter_options(source: Source) -> dict[str, Any]:

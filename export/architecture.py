@@ -61,6 +61,7 @@ class Names:
     token_types: str | None = None
     positions: str | None = None
     embedding_norm: str | None = None
+    embedding_projection: str | None = None  # After that norm, up to the hidden size.
     final_norm: str | None = None
     lm_head: str | None = None  # Of a causal model.
     masked_heads: tuple[str, ...] = ()  # Of a masked language model. They share the words' table.
@@ -114,6 +115,7 @@ class ClassificationHead:
     pooling: PoolingMode | None = None  # None labels each token.
     dense: Dense | None = None
     bias: bool = True
+    pools_late: bool = False  # After the dense layer, which then takes every token.
 
     @property
     def modules(self) -> list[str]:
@@ -135,22 +137,29 @@ class Architecture:
     token_types: int = 0
     position_pad_id: int | None = None  # Learned positions start after it, and skip such tokens.
     embedding_scale: float = 1.0
+    embedding_size: int | None = None  # None: the hidden size.
 
     layers: Sequence[Layer]
     norm: Norm
     causal: bool = False
     score_divisor: float | None = None  # Scores are divided by its root. None: head_dim.
     relative: RelativePositions | None = None
+    alibi_slopes: Sequence[float] = ()  # Each head's scores fall by this times a key's distance.
     activation: Activation
     gated: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    unbiased_up: bool = False  # Leaves the MLP's bias to its down projection.
 
     sequence_head: ClassificationHead
     token_head: ClassificationHead
     tied: bool = False  # The causal head is the table of words.
     logit_cap: float | None = None  # The causal head's logits are cap * tanh(logits / cap).
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -170,6 +179,8 @@ class Family:
     renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Its checkpoints name code of their own, of which transformers has since taken a copy.
     has_auto_map: bool = False
+    # Classes of that code. A checkpoint that names one is of this family, whatever its model_type.
+    own_classes: tuple[str, ...] = ()
 
     def names_of(self, stored: str) -> list[str]:
         """What `Names` calls a stored tensor or module, or each part of one that is split."""

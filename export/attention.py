@@ -29,6 +29,7 @@ class Attention:
         self.angles = functools.cache(self._angles)
         self.buckets = functools.cache(self._buckets)
         self.biased_mask = functools.cache(self._biased_mask)
+        self.alibi_mask = functools.cache(self._alibi_mask)
         self.rotary_tables = 0
 
     def __call__(self, x: ir.Value, scope: str, layer: Layer) -> ir.Value:
@@ -53,7 +54,9 @@ class Attention:
         if layer.rotary:
             q, k = (op.RotaryEmbedding(y, *self.angles(layer.rotary)) for y in (q, k))
             scale *= layer.rotary.magnitude**2
-        if model.relative is None:
+        if model.alibi_slopes:
+            mask = self.alibi_mask(layer.window)
+        elif model.relative is None:
             mask = self.mask(layer.window)
         elif model.relative.is_bias:
             mask = self.biased_mask(model.relative, layer.window)
@@ -106,6 +109,12 @@ class Attention:
             f"{relative.table}.weight", relative.count, self.architecture.heads
         )
         bias = op.Transpose(op.Gather(table, self.buckets(relative)), perm=[2, 0, 1])
+        return op.Where(self.mask(window), bias, HIDDEN_SCORE)
+
+    def _alibi_mask(self, window: int | None) -> ir.Value:
+        op, slopes = self.op, np.array(self.architecture.alibi_slopes, np.float32)
+        falls = op.initializer(ir.tensor(-slopes[:, None, None]), "alibi_slopes")
+        bias = op.Mul(op.Cast(op.Abs(self.distances), to=ir.DataType.FLOAT), falls)
         return op.Where(self.mask(window), bias, HIDDEN_SCORE)
 
     def _relative_scores(

@@ -14,6 +14,7 @@ from onnxruntime_ep_amx.export.adapter import (
     trained_config,
 )
 from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationHead
+from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import families, read_architecture
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.sources import Source, locate
@@ -46,6 +47,9 @@ class Checkpoint:
     @property
     def classifies(self) -> Labelled | None:
         """What the checkpoint's own head gives labels to, if it has one."""
+        first, *others = Config(self.config).listed("architectures") or [None]
+        if others and str(first).endswith("Model"):
+            return None  # gte-multilingual is an embedder that also has a head, to weigh tokens.
         classes = str(self.config.get("architectures"))
         if "TokenClassification" in classes:
             return "token"

@@ -40,7 +40,7 @@ class Transformer:
         self.checkpoint, self.model = checkpoint, checkpoint.architecture
         self.names = self.model.names
         self.words = self.modules.parameter(
-            f"{self.names.words}.weight", self.model.vocab_size, self.model.hidden
+            f"{self.names.words}.weight", self.model.vocab_size, self.model.embedding_width
         )
         self.ids = self.input("input_ids")
         self.attended = self.op.Cast(self.input("attention_mask"), to=ir.DataType.BOOL)
@@ -63,7 +63,7 @@ class Transformer:
         op, model, names = self.op, self.model, self.names
 
         def table(name: str | None, rows: int) -> ir.Value:
-            return self.modules.parameter(f"{name}.weight", rows, model.hidden)
+            return self.modules.parameter(f"{name}.weight", rows, model.embedding_width)
 
         x = op.Gather(self.words, self.ids)
         if model.embedding_scale != 1:
@@ -78,7 +78,10 @@ class Transformer:
             x = op.Add(
                 x, op.Gather(table(names.positions, first + model.max_length), self.positions())
             )
-        return self.modules.norm(x, names.embedding_norm)
+        x = self.modules.norm(x, names.embedding_norm, width=model.embedding_width)
+        if name := names.embedding_projection:
+            x = self.modules.linear(x, name, model.embedding_width, model.hidden, bias=True)
+        return x
 
     def positions(self) -> ir.Value:
         """Counted from each row's first attended token. Padding stays inside the table."""
@@ -104,7 +107,8 @@ class Transformer:
     def mlp(self, x: ir.Value, scope: str) -> ir.Value:
         model, modules = self.model, self.modules
         widths = [model.intermediate] * (2 if model.gated else 1)
-        first, *up = modules.linears(x, scope, self.names.up, model.hidden, widths, model.mlp_bias)
+        bias = model.mlp_bias and not model.unbiased_up
+        first, *up = modules.linears(x, scope, self.names.up, model.hidden, widths, bias)
         y = modules.activation(first, model.activation)
         if up:
             y = self.op.Mul(y, *up)

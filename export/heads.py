@@ -32,11 +32,13 @@ def classify(
     if head.pooling == "lasttoken" and pad_id is not None:
         skipped = transformer.op.Equal(transformer.ids, pad_id)
         x = pooling.last_token(transformer.builder, x, transformer.attended, skipped)
-    elif head.pooling:
+    elif head.pooling and not head.pools_late:
         x = pooling.pool(transformer.builder, head.pooling, x, transformer.attended)
     if dense := head.dense:
         x = modules.linear(x, dense.name, hidden, hidden, dense.bias)
         x = modules.norm(modules.activation(x, dense.activation), dense.norm)
+    if head.pooling and head.pools_late:
+        x = pooling.pool(transformer.builder, head.pooling, x, transformer.attended)
     return modules.linear(x, head.output, hidden, labels, head.bias)
 
 

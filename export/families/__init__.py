@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from onnxruntime_ep_amx.export.architecture import Architecture, Family
 from onnxruntime_ep_amx.export.config import Config
+from onnxruntime_ep_amx.export.unsupported import own_code, unknown_class, unknown_family
 from onnxruntime_ep_amx.messages import AmxError
 
 _PRETRAINING_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -24,22 +26,22 @@ def families() -> dict[str, Family]:
 def read_architecture(stored: Mapping[str, Any]) -> Architecture:
     """What a config says that the model computes. Anything else is refused by name."""
     config = Config(stored)
-    model_type = str(config.get("model_type"))
+    model_type = _model_type(config)
     # FSDP trains a subclass with a name of its own, which transformers 4 saves.
     classes = [str(name).removeprefix("FSDP") for name in config.listed("architectures")]
-    if model_type not in families() or any(name not in _known_classes() for name in classes):
-        raise AmxError(
-            f"The architecture {classes} (model_type {model_type}) is not supported. These are, as "
-            f"a bare model, a language model or a classifier: {', '.join(sorted(families()))}"
-        )
+    if model_type not in families():
+        raise unknown_family(model_type, classes, families())
+    for name in classes:
+        if name not in _known_classes():
+            raise unknown_class(name, families()[model_type].classes[model_type], _endings())
     if quantization := config.get("quantization_config"):
         raise AmxError(
             f"The config's quantization_config is not supported: {quantization}. Name the model "
             "that this one was quantized from (for an adapter, with --base)"
         )
     family = families()[model_type]
-    if not family.has_auto_map:
-        config.only(auto_map={})  # The checkpoint's own code may compute anything.
+    if config.get("auto_map") and not family.has_auto_map:
+        raise own_code(model_type, config.get("auto_map"))
     config.only(per_layer_config={}, pruned_heads={})
     architecture = family.describe(config)
     config.only(is_causal=architecture.causal)
@@ -48,12 +50,25 @@ def read_architecture(stored: Mapping[str, Any]) -> Architecture:
     return architecture
 
 
-def _known_classes() -> list[str]:
-    """Of any family: checkpoints do name a relative's class, and transformers goes by the type."""
+def _model_type(config: Config) -> str:
+    """Some checkpoints keep that of the model from which their own code was derived."""
+    code = config.get("auto_map")
+    paths = code.values() if isinstance(code, dict) else ()
+    named = {str(path).rpartition(".")[2] for path in paths}
+    owners = (name for name, family in families().items() if named & {*family.own_classes})
+    return next(owners, str(config.get("model_type")))
+
+
+def _endings() -> list[str]:
     from onnxruntime_ep_amx.export.tasks import tasks  # Which build on the families.
 
-    endings = [*_PRETRAINING_CLASSES, *(it for task in tasks().values() for it in task.classes)]
+    return [*_PRETRAINING_CLASSES, *(it for task in tasks().values() for it in task.classes)]
+
+
+def _known_classes() -> list[str]:
+    """Of any family: checkpoints do name a relative's class, and transformers goes by the type."""
     starts = [start for family in families().values() for start in family.classes.values()]
     # A model's text half lends its name to some of its classes only.
     starts += [start.removesuffix("Text") for start in starts]
-    return [start + ending for start in starts for ending in endings]
+    own = [name for family in families().values() for name in family.own_classes]
+    return [*own, *map("".join, itertools.product(starts, _endings()))]

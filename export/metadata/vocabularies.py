@@ -95,7 +95,9 @@ _END = "<|endoftext|>"
 
 # By the tokenizer's class, or by the model_type of a checkpoint that names none.
 RECIPES = {
-    **dict.fromkeys(("bert", "distilbert", "nomic_bert"), Recipe(_wordpiece, _bert_frame, _BERT)),
+    **dict.fromkeys(
+        ("bert", "distilbert", "electra", "nomic_bert"), Recipe(_wordpiece, _bert_frame, _BERT)
+    ),
     "mpnet": Recipe(_wordpiece, _roberta_frame, {**_ROBERTA, "unk_token": "[UNK]"}),
     "roberta": Recipe(_byte_level, _roberta_frame, _ROBERTA),
     "gpt2": Recipe(_byte_level, _decoder_frame, _named(bos=_END, eos=_END, unk=_END)),

@@ -87,8 +87,7 @@ def find_mask(probe: Probe, masking: Masking) -> Mask:
         if (queries & seen & (total != mask.added(length))).any():
             raise NotFusable("its attention adds a bias that is no function of distance", where)
     assert mask is not None
-    _check_longer_rows(probe, grids, mask)
-    return mask
+    return _for_longer_rows(probe, grids, mask)
 
 
 def evaluate(
@@ -147,12 +146,18 @@ def _read_mask(seen: Array, total: Array) -> Mask:
     return Mask(causal, reach if reach < length else None, bias if bias.any() else None)
 
 
-def _check_longer_rows(probe: Probe, grids: Sequence[Grid], mask: Mask) -> None:
+def _for_longer_rows(probe: Probe, grids: Sequence[Grid], mask: Mask) -> Mask:
     longest = _longest_probe(grids)
     if probe.max_length <= longest or not isinstance(probe.inputs, Text):
-        return
+        return mask
     if mask.bias is not None and not mask.window:
-        raise NotFusable(f"its attention bias is not known past {longest} tokens", grids[0].value)
+        # Only ALiBi's is known further: each head's is a slope times the distance.
+        distances = np.arange(1 - probe.max_length, probe.max_length, dtype=np.float32)
+        alibi = abs(distances)[:, None] * mask.bias[longest]
+        if not np.array_equal(alibi[abs(distances) < longest], mask.bias):
+            reason = f"its attention bias is not known past {longest} tokens"
+            raise NotFusable(reason, grids[0].value)
+        mask = dataclasses.replace(mask, bias=alibi)
     # What changes past the longest probe needs a constant that says where.
     for value in ancestors(grid.value for grid in grids):
         tensor = value.const_value
@@ -165,3 +170,4 @@ def _check_longer_rows(probe: Probe, grids: Sequence[Grid], mask: Mask) -> None:
             if longest - 1 <= size < probe.max_length and size != probe.inputs.pad_id:
                 reason = f"its attention may have a sliding window of {size} tokens"
                 raise NotFusable(reason, grids[0].value)
+    return mask

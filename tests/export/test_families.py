@@ -46,7 +46,8 @@ def assert_exports(checkpoint, out, expected=None, rows=ROWS, **options):
 
 
 def test_the_table_holds_every_family():
-    assert {case.family for case in CASES.values()} == set(families())
+    only_in_own_code = {"new", "jina_bert"}  # test_own_code.py has these.
+    assert {case.family for case in CASES.values()} == set(families()) - only_in_own_code
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 ROWS = random_rows([1, 9, 20])
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-LINEAR = r".*\.\d\..*(_proj|_lin|lin\d|query|key|value|dense|attn\.[qkvo]|W(qkv|i|o))"
+LINEAR = r".*\.\d\..*(_proj|_lin|lin\d|fc\d|query|key|value|dense|attn\.[qkvo]|W(qkv|i|o))"
 TASK_TYPES = {
     "score": "SEQ_CLS",
     "causal": "CAUSAL_LM",
@@ -108,7 +108,8 @@ def test_every_family(tmp_path, out, case, head):
     family = FAMILIES[case].family
     base = FAMILIES[case].save(tmp_path / "base", "causal" if is_decoder(family) else "masked")
     # PEFT saves only the last layer of a head by itself.
-    saved = ["pooler"] if head == "score" and family != "modernbert" else None
+    saved = {"modernbert": None, "eurobert": ["dense"]}.get(family, ["pooler"])
+    saved = saved if head == "score" else None
     model = train(base, tmp_path / "adapter", head, target_modules=LINEAR, modules_to_save=saved)
     export_model(tmp_path / "adapter", out, fuse=False)
     assert relative_error(open_rows(out)(ROWS), reference_outputs(model, ROWS)) < FP32_TOLERANCE

@@ -88,7 +88,8 @@ def make_tagger(folder, labels, **options):
 
 
 def is_decoder(family):
-    return hasattr(transformers.CONFIG_MAPPING[family], "num_key_value_heads")
+    is_like_llama = hasattr(transformers.CONFIG_MAPPING[family], "num_key_value_heads")
+    return is_like_llama and family != "eurobert"
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ GEMMA = {
     "query_pre_attn_scalar": 29,
 }
 MODERNBERT = {"num_hidden_layers": 4, "local_attention": 2 * WINDOW}
+EUROBERT = {"num_key_value_heads": 2, "head_dim": 20, "mask_token_id": 1}
 DEBERTA_V3 = {
     "relative_attention": True,
     "pos_att_type": "p2c|c2p",
@@ -47,6 +48,10 @@ FAMILIES = {
     "modernbert": Case("modernbert", MODERNBERT),
     "deberta-v3": Case("deberta-v2", DEBERTA_V3),
     "nomic_bert": Case("nomic_bert"),
+    "gte": Case("gte", {"type_vocab_size": 2}),
+    "jina_v3": Case("jina_embeddings_v3"),
+    "eurobert": Case("eurobert", EUROBERT),
+    "electra": Case("electra", {"embedding_size": 44}),
     "gemma3": Case("gemma3_text", GEMMA),
     "embeddinggemma": Case("gemma3_text", GEMMA | {"use_bidirectional_attention": True}),
     "llama, bidirectional": Case("llama", {"is_causal": False, "mlp_bias": True}),
@@ -87,6 +92,13 @@ VARIANTS = {
         "deberta-v2", DEBERTA_V3 | {"pos_att_type": "p2c", "position_buckets": 15}
     ),
     "deberta-v2 with no term": Case("deberta-v2", {"pooler_hidden_act": "tanh"}),
+    "gte without token types": Case("gte", {"type_vocab_size": 0}),
+    "eurobert by its first token": Case("eurobert", EUROBERT | {"classifier_pooling": "bos"}),
+    "eurobert with a mean and biases": Case(
+        "eurobert",
+        EUROBERT | {"classifier_pooling": "mean", "attention_bias": True, "mlp_bias": True},
+    ),
+    "electra with wide embeddings": Case("electra", {"embedding_size": 72, "hidden_act": "relu"}),
     "gemma3 with scaled rope": Case(
         "gemma3_text",
         GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "attention_bias": True},
