@@ -2,23 +2,30 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.on_demand import exported_folder
 from onnxruntime_ep_amx.running.model import Model
-from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats
+from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS
 from onnxruntime_ep_amx.stored.folder import StrPath
 from onnxruntime_ep_amx.stored.manifest import Manifest
-from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values, truncation_column, unique
+from onnxruntime_ep_amx.tasks.base.columns import Column, truncation_column
 from onnxruntime_ep_amx.tasks.base.labelling import LabellingTask
 from onnxruntime_ep_amx.tasks.base.options import Flag, Settings, TextOptions
 from onnxruntime_ep_amx.tasks.base.pipeline import Pipeline, listed
-from onnxruntime_ep_amx.tasks.base.rounds import Computation, Rounds, Usage
+from onnxruntime_ep_amx.tasks.base.predictions import Prediction as Prediction
+from onnxruntime_ep_amx.tasks.base.predictions import (
+    ScoreOptions,
+    Scores,
+    predictions,
+    score_columns,
+    warn_of_unwritten_labels,
+)
+from onnxruntime_ep_amx.tasks.base.rounds import Rounds, Usage
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, Text
 from onnxruntime_ep_amx.text.spellings import (
@@ -29,24 +36,6 @@ from onnxruntime_ep_amx.text.spellings import (
     read_spellings,
 )
 from onnxruntime_ep_amx.text.templates import template_hints
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The best label and its score, all scores and logits, and whether the text was cut."""
-
-    label: str
-    score: float
-    scores: dict[str, float]
-    truncated: bool
-    logits: dict[str, float]
-
-
-class Scores(NamedTuple):
-    """Both are [inputs, labels]."""
-
-    logits: Floats
-    scores: Floats
 
 
 def _spelled(flag: str) -> tuple[str, str]:
@@ -75,15 +64,8 @@ class ClassifySettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyOptions(TextOptions):
-    scores: Annotated[bool, Flag("Add a column for each label's score.")] = False
-    top_k: Annotated[int | None, Flag("List the best N labels.", "N", min=1)] = None
-    threshold: Annotated[float | None, Flag("List the labels that score at least X.", "X")] = None
-    logits: Annotated[bool, Flag("Add a column for each label's logit.")] = False
-
-    @property
-    def ranks(self) -> bool:
-        return self.top_k is not None or self.threshold is not None
+class ClassifyOptions(ScoreOptions, TextOptions):
+    pass
 
 
 class ClassifyTask(LabellingTask[ClassifyOptions, Scores]):
@@ -120,37 +102,11 @@ class ClassifyTask(LabellingTask[ClassifyOptions, Scores]):
         return Scores(logits, SCORE_FUNCTIONS[self.manifest.score_function](logits))
 
     def columns(self, options: ClassifyOptions) -> list[Column]:
-        names = np.array(self.labels)
-        columns = [
-            Column("label", Kind.TEXT, lambda done: names[done.results.scores.argmax(1)]),
-            Column("score", Kind.SCORE, lambda done: done.results.scores.max(1)),
-        ]
-        if options.ranks:
-            fields = ("label", Kind.TEXT), ("score", Kind.SCORE)
-            columns.append(Column("labels", Kind.RECORDS, partial(self._ranked, options), fields))
-        for prefix, is_wanted in ("score", options.scores), ("logit", options.logits):
-            for index, label in enumerate(unique(self.labels) if is_wanted else []):
-                values = partial(_of_label, f"{prefix}s", index)
-                columns.append(Column(f"{prefix}_{label}", Kind.SCORE, values))
-        return columns + truncation_column(options)
+        return score_columns(self.labels, options) + truncation_column(options)
 
     def check_job(self, options: ClassifyOptions, texts: int) -> None:
         super().check_job(options, texts)
-        is_independent = self.manifest.score_function != "softmax" and len(self.labels) > 1
-        if is_independent and not (options.ranks or options.scores or options.logits):
-            log.warning(
-                "This model scores each of its labels on its own, and only the best is written: "
-                "add --threshold 0.5, --top-k N or --scores for the others"
-            )
-
-    def _ranked(self, options: ClassifyOptions, done: Computation[Scores]) -> Values:
-        ranked = []
-        for row in done.results.scores:
-            best = np.argsort(-row, kind="stable")[: options.top_k]
-            if options.threshold is not None:
-                best = best[row[best] >= np.float32(options.threshold)]
-            ranked.append([{"label": self.labels[at], "score": row.item(at)} for at in best])
-        return ranked
+        warn_of_unwritten_labels(self.labels, self.manifest.score_function, options)
 
 
 class Classifier(Pipeline[ClassifyTask]):
@@ -179,25 +135,8 @@ class Classifier(Pipeline[ClassifyTask]):
         self, texts: Iterable[Text | Sequence[Text]], instruction: str | None = None
     ) -> list[Prediction]:
         """`instruction` fills the template's {instruction}."""
-        inputs, labels = map(_as_input, listed(texts)), self.labels
-        done = self._compute(inputs, ClassifyOptions(instruction=instruction))
-        logits, scores = done.results
-        return [
-            Prediction(
-                labels[best],
-                its_scores[best],
-                dict(zip(labels, its_scores, strict=True)),
-                row.truncated,
-                dict(zip(labels, its_logits, strict=True)),
-            )
-            for row, best, its_scores, its_logits in zip(
-                done.inputs, scores.argmax(1), scores.tolist(), logits.tolist(), strict=True
-            )
-        ]
-
-
-def _of_label(field: str, index: int, done: Computation[Scores]) -> Values:
-    return np.asarray(getattr(done.results, field)[:, index])
+        options = ClassifyOptions(instruction=instruction)
+        return predictions(self.labels, self._compute(map(_as_input, listed(texts)), options))
 
 
 def _as_input(item: Any) -> Input:
