@@ -24,7 +24,9 @@ class Entry(NamedTuple):
 TASKS = {
     "classify": Entry(["Classifier", "Prediction"], "Label texts.", (TEXT, PAIR), "required"),
     "rerank": Entry(["Reranker"], "Score documents from 0 to 1, against a query.", (PAIR,)),
-    "embed": Entry(["Embedder"], "Turn texts into vectors.", instruction="prompt"),
-    "tag": Entry(["TokenClassifier", "Entity"], "Find the entities in texts of any length."),
+    "embed": Entry(["Embedder", "Chunk"], "Turn texts into vectors.", instruction="prompt"),
+    "tag": Entry(
+        ["TokenClassifier", "Entity"], "Find or redact the entities in texts of any length."
+    ),
     "generate": Entry(["Generator"], None),
 }

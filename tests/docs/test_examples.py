@@ -87,7 +87,7 @@ def test_the_task_classes(capsys):
 
 def test_entities(capsys):
     python(ENTITIES)
-    assert capsys.readouterr().out == "PER Marie Curie\nLOC Warsaw\n"
+    assert capsys.readouterr().out == "PER Marie Curie\nLOC Warsaw\n['[PER] left Warsaw.']\n"
 
 
 def test_a_conversation():

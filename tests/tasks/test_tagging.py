@@ -1,6 +1,7 @@
 """Entities against transformers' pipeline, from raw text."""
 
 import json
+import re
 import shutil
 import tracemalloc
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.running.model import Model
+from onnxruntime_ep_amx.tasks.tag import redacted
 from onnxruntime_ep_amx.tools.verify.references.tag import WordPipeline
 from tests.support.checkpoints import make_tagger
 
@@ -145,3 +147,27 @@ def test_the_published_model_finds_names_at_the_callers_offsets():
     ]
     assert "São Paulo" in named[1]
     assert named[3] == ["Marie Curie", "Warsaw"]
+
+
+@pytest.mark.parametrize("window", [512, 10])
+def test_redacting_replaces_what_any_window_found(checkpoint, window):
+    tagger = amx.TokenClassifier(checkpoint, max_tokens=window)
+    for labels in (None, ["PER", "MISC"], "LOC"):
+        results = tagger.redact([*TEXTS, ""], labels)
+        assert results.pop() == ""
+        for text, entities, result in zip(TEXTS, tagger.predict(TEXTS), results, strict=True):
+            assert [it.text for it in entities] == [text[it.start : it.end] for it in entities]
+            for entity in reversed([it for it in entities if it.label in (labels or it.label)]):
+                text = f"{text[: entity.start]}[{entity.label}]{text[entity.end :]}"
+            left, at_most = (re.sub(r"\[[A-Z]+\]", "", each) for each in (result, text))
+            characters = iter(at_most)
+            assert all(character in characters for character in left)
+            assert result == text or window == 10
+    for labels in (["B-PER"], ["per"], []):
+        with pytest.raises(ValueError, match="some of PER, LOC, MISC"):
+            tagger.redact(TEXTS, labels)
+
+
+def test_no_part_of_overlapping_entities_is_left():
+    found = [amx.Entity("LOC", 0.9, 9, 21), amx.Entity("PER", 0.6, 3, 14), amx.Entity("X", 1, 4, 6)]
+    assert redacted("To Marie Curie Street.", found) == "To [PER]."

@@ -39,6 +39,10 @@ Output = Annotated[
     Path | None,
     Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .jsonl, .parquet or .xlsx file."),
 ]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="A,B,...", help="The only columns of the input to write beside the results."),
+]
 Encoding = Annotated[str, Option(metavar="NAME", help="The input's encoding.")]
 Quoting = Annotated[
     formats.Quoting | None, Option(help="What quotation marks mean in a CSV or TSV input.")

@@ -34,6 +34,7 @@ def task_command(name: str) -> Callable[..., None]:
         input: options.Input = None,
         output: options.Output = None,
         output_format: options.OutputFormat = None,
+        keep: options.Keep = None,
         encoding: options.Encoding = "utf-8",
         quoting: options.Quoting = None,
         header_line: options.HeaderLine = None,
@@ -48,7 +49,7 @@ def task_command(name: str) -> Callable[..., None]:
         **own: Any,
     ) -> None:
         texts, query = own["texts"], own.get("query")
-        destination = Destination(output, output_format, resume)
+        destination = Destination(output, output_format, resume, listed(keep) if keep else ())
         _check(texts or [], query, input, destination, ray)
         task = tasks[_choose(names, own.get("task"), model, revision)]
         _refuse_other_flags(task, tasks, own)

@@ -30,6 +30,7 @@ class InputSpec(NamedTuple):
     quoting: Quoting | None = None
     header_line: int | None = None
     sheet: str | None = None
+    is_secret: bool = False  # Whether its texts must show nowhere.
 
 
 class Shard:

@@ -13,9 +13,14 @@ _LONGER_BY = len(whole("\ud800")) - 1
 
 
 def with_written_offsets(
-    scored: Scored, columns: Sequence[Column], key: str, prefix: Callable[[str], str] = lambda _: ""
+    scored: Scored,
+    columns: Sequence[Column],
+    key: str | None,
+    prefix: Callable[[str], str] = lambda _: "",
 ) -> Scored:
     """For an output that has `prefix` before the cell under `key`, and escapes half characters."""
+    if key is None:  # It lacks the text.
+        return scored
     values = list(scored.values)
     for index, column in enumerate(columns):
         fields = [name for name, kind in column.fields if kind is Kind.OFFSET]

@@ -69,7 +69,7 @@ def _for_pandas(schema: pa.Schema, shards: Sequence[Stored]) -> dict[str, Any]:
     known = _still_true(
         schema, shards, lambda it: {c["field_name"]: c for c in it.pandas_metadata["columns"]}
     )
-    levels = first["index_columns"]
+    levels = [it for it in first["index_columns"] if not isinstance(it, str) or it in schema.names]
     if index and index.field in schema.names:
         levels = [index.field]
         known[index.field] = _pandas_column(schema.field(index.field)) | {"name": index.name}

@@ -95,7 +95,7 @@ class Table:
 
     def find(self, name: str) -> str:
         """The key of the column that the user means."""
-        return _find(name, self.columns)
+        return self._find(name, self.columns)
 
     def rows(self) -> Iterator[Row]:
         return filter(None, self.rows_and_pauses())
@@ -240,7 +240,8 @@ class Table:
             if shard.format is Format.PARQUET:
                 reader = self._parquet_reader(shard, cleanup)
                 keys = self._add_columns(reader.names, shard)
-                is_copied = self._output is Format.PARQUET  # From Arrow to Arrow.
+                # From Arrow to Arrow, unless the cells must be searched for a secret.
+                is_copied = self._output is Format.PARQUET and not self.spec.is_secret
                 yield from reader.records(keys if is_copied else reader.schema.names)
                 return
             read = self._sheet_records if shard.format is Format.XLSX else self._text_records
@@ -316,11 +317,23 @@ class Table:
         """Joins a shard's columns to the others' by name, and returns the keys of its texts."""
         columns = dict(zip(unique(names), names, strict=True))
         columns |= {name: name for name in shard.partition if name not in columns}
-        keys = [_find(name, columns) for name in self.spec.columns]
+        keys = [self._find(name, columns) for name in self.spec.columns]
         if self.columns and keys != [self.find(name) for name in self.spec.columns]:
             raise BadLine(f"it spells the column {keys[-1]!r} unlike the files before it")
         self.columns |= columns
         return keys
+
+    def _find(self, name: str, columns: dict[str, str]) -> str:
+        found = [key for key, spelled in columns.items() if spelled == name] or [
+            key for key, spelled in columns.items() if plain_name(spelled) == plain_name(name)
+        ]
+        if len(found) != 1:
+            problem = "more than one column" if found else "no column"
+            present = ", ".join(map(repr, islice(columns.values(), 100)))
+            if self.spec.is_secret:
+                present = "not shown, as a file without a header has a text in their place"
+            raise BadLine(f"The input has {problem} {name!r}. Its columns are {present}")
+        return found[0]
 
     def _texts(self, record: Record, keys: list[str]) -> list[Text]:
         texts = []
@@ -345,17 +358,6 @@ def _with_partition(record: Record, shard: Shard) -> Record:
     members = [record.json[1:-1].strip(), as_json(added)[1:-1]] if record.json else []
     spelled = record.json and f"{{{', '.join(filter(None, members))}}}"
     return record._replace(cells={**record.cells, **added}, json=spelled)
-
-
-def _find(name: str, columns: dict[str, str]) -> str:
-    found = [key for key, spelled in columns.items() if spelled == name] or [
-        key for key, spelled in columns.items() if plain_name(spelled) == plain_name(name)
-    ]
-    if len(found) != 1:
-        problem = "more than one column" if found else "no column"
-        present = ", ".join(map(repr, islice(columns.values(), 100)))
-        raise BadLine(f"The input has {problem} {name!r}. Its columns are {present}")
-    return found[0]
 
 
 def _first_lines(text: IO[str]) -> list[str]:

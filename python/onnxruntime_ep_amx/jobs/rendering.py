@@ -32,7 +32,7 @@ class Lines:
         format: Format,
         kept: Mapping[str, str],
         results: Sequence[Column],
-        text_key: str,
+        text_key: str | None,
         *,
         quotes_empty: bool = True,
     ) -> None:
@@ -128,7 +128,8 @@ def _spelled(kind: Kind, values: Values, is_json: bool) -> list[str]:
         return list(map(as_json if is_json else str, short_floats(np.asarray(values, np.float32))))
     if kind is Kind.FLAG:
         return ["true" if value else "false" for value in values]
-    return list(values if kind is Kind.TEXT and not is_json else map(_result_json, values))
+    is_text = kind in (Kind.TEXT, Kind.REDACTED)
+    return list(values if is_text and not is_json else map(_result_json, values))
 
 
 def _result_json(value: Any) -> str:

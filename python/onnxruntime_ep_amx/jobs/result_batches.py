@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import RunError
@@ -14,6 +15,8 @@ from onnxruntime_ep_amx.tasks.base.columns import Column, Kind
 
 _TYPES = {
     Kind.TEXT: pa.string(),
+    Kind.REDACTED: pa.string(),
+    Kind.ROW: pa.int64(),
     Kind.SCORE: pa.float32(),
     Kind.FLAG: pa.bool_(),
     Kind.INTEGER: pa.int64(),
@@ -45,28 +48,39 @@ class Batches:
 
 
 class StoredResults:
-    """Gives them out as the input's rows come by."""
+    """Gives them out as the input's rows come by. Any `row_column` tells whose they are."""
 
-    def __init__(self, stream: pa.RecordBatchReader) -> None:
+    def __init__(self, stream: pa.RecordBatchReader, row_column: int | None) -> None:
         self._batches, self._held = iter(stream), stream.schema.empty_table()
+        self._row_column, self._counts = row_column, np.empty(0, int)
 
-    def take(self, count: int) -> pa.Table:
+    def take(self, count: int) -> tuple[NDArray[np.int64], pa.Table]:
+        """The results of so many rows, and for each result, which of those rows it belongs to."""
         if not self.has(count):
             raise RunError("The input grew while it was scored: add --resume")
-        taken, self._held = self._held[:count], self._held[count:]
-        return taken.combine_chunks()
+        rows, self._counts = np.arange(count).repeat(self._counts[:count]), self._counts[count:]
+        taken, self._held = self._held[: len(rows)], self._held[len(rows) :]
+        return rows, taken.combine_chunks()
 
     def has(self, count: int) -> bool:
-        while len(self._held) < count and (batch := next(self._batches, None)) is not None:
+        while len(self._counts) < count and (batch := next(self._batches, None)) is not None:
             self._held = pa.concat_tables([self._held, pa.table(batch)])
-        return len(self._held) >= count
+            self._counts = np.append(self._counts, self._results_per_row(batch))
+        return len(self._counts) >= count
+
+    def _results_per_row(self, batch: pa.RecordBatch) -> NDArray[np.int64]:
+        if self._row_column is None:
+            return np.ones(len(batch), int)
+        numbers = batch[self._row_column].fill_null(0).to_numpy()  # 0 is a row with no text.
+        starts = np.flatnonzero((np.diff(numbers, prepend=0) != 0) | (numbers == 0))
+        return np.diff(starts, append=len(batch))
 
 
 @contextmanager
-def joining(path: Path) -> Iterator[StoredResults]:
+def joining(path: Path, row_column: int | None) -> Iterator[StoredResults]:
     """The block must take them all."""
     with path.open("rb") as file:
-        yield (results := StoredResults(pa.ipc.open_stream(file)))
+        yield (results := StoredResults(pa.ipc.open_stream(file), row_column))
         if results.has(1):
             raise RunError("The input lost rows while it was scored")
 

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxruntime_ep_amx.jobs.formats import Format, format_of
 from onnxruntime_ep_amx.jobs.input_files import InputSpec, Shard, find_shards, refuse_overlap
+from onnxruntime_ep_amx.jobs.output_rows import OutputRows
 from onnxruntime_ep_amx.jobs.progress import reporting
 from onnxruntime_ep_amx.jobs.reading import MAX_COLUMNS, Table
 from onnxruntime_ep_amx.jobs.rendering import Lines
@@ -22,7 +23,7 @@ from onnxruntime_ep_amx.jobs.windows import windows
 from onnxruntime_ep_amx.jobs.writing import OutputFile, open_output, output_format
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.checksums import digest
-from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, named_apart
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, find_kind, named_apart
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.terminal import printable
 
@@ -35,6 +36,7 @@ class Destination(NamedTuple):
     path: Path | None  # None for standard output.
     format: Format | None = None
     resume: bool = False
+    keep: Sequence[str] = ()  # The input's columns to write, if the user has named any.
 
 
 def run_job(
@@ -50,15 +52,17 @@ def run_job(
         file = output and cleanup.enter_context(open_output(output, destination.resume))
         task = scoring.open()
         scoring.check(task, len(spec.columns))
-        format = format or _printed_format(shards[0], task.columns(scoring.options))
+        results = task.columns(scoring.options)
+        format = format or _printed_format(shards[0], results)
         if file and _reads_twice(file, shards[0]):
             shards[0].copy_pipe(cleanup)
+        spec = spec._replace(is_secret=find_kind(results, Kind.REDACTED) is not None)
         table = Table(spec, shards, format)
         if table.has_more_keys and format is not Format.JSONL:
             raise AmxError(f"The input has over {MAX_COLUMNS:,} keys: write it as JSON Lines")
         if table.first_conversation:  # A model with no chat template refuses them all.
             scoring.encode(task, [table.first_conversation])
-        job = _Job(scoring, task, table, ray)
+        job = _Job(scoring, task, table, ray, [*map(table.find, destination.keep)])
         gc.freeze()  # Or each window of rows has the collector walk every module's objects again.
         cleanup.callback(gc.unfreeze)
         if file:
@@ -73,16 +77,19 @@ class _Job:
     task: AnyTask
     table: Table
     ray: str | None
+    keep: list[str]
 
     def __post_init__(self) -> None:
         columns = self.task.columns(self.scoring.options)
         self.results = named_apart(columns, self.table.columns.values())
+        self.rows = OutputRows(self.table.columns, self.table.text_keys[-1], columns, self.keep)
 
     def print(self, format: Format) -> None:
-        lines = self._lines(format)
+        lines, done = self._lines(format), 0
         print_lines(lines.header())
         for scored in self._score(self.table.rows_and_pauses(), 0, bar=not sys.stdout.isatty()):
-            print_lines(lines.render(scored))
+            print_lines(lines.render(self.rows.of(scored, done)))
+            done += len(scored.rows)
 
     def save(self, file: OutputFile) -> None:
         renderer = self._renderer(file.format)
@@ -100,7 +107,7 @@ class _Job:
             file.begin(identity, renderer.header(), filter(None, rows))
         try:
             for scored in self._score(rows, file.rows, bar=True):
-                file.append(renderer.render(scored), scored.rows)
+                file.append(renderer.render(self.rows.of(scored, file.rows)), scored.rows)
             file.finish(None if isinstance(renderer, Lines) else renderer.join)
         except KeyboardInterrupt:
             log.warning(f"Stopped after {file.rows:,} rows: --resume continues from there")
@@ -110,17 +117,16 @@ class _Job:
         if format is Format.PARQUET:
             from onnxruntime_ep_amx.jobs.parquet_output import ParquetOutput
 
-            return ParquetOutput(self.table, self.results)
+            return ParquetOutput(self.table, self.results, self.rows)
         if format is Format.XLSX:
             from onnxruntime_ep_amx.jobs.workbook_output import WorkbookOutput
 
-            return WorkbookOutput(self.table, self.results)
+            return WorkbookOutput(self.table, self.results, self.rows)
         return self._lines(format)
 
     def _lines(self, format: Format) -> Lines:
-        table = self.table
-        key = table.text_keys[-1]
-        return Lines(format, table.columns, self.results, key, quotes_empty=not table.quotes_all)
+        kept, key = self.rows.kept, self.rows.written_text_key
+        return Lines(format, kept, self.results, key, quotes_empty=not self.table.quotes_all)
 
     def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
         scoring, task = self.scoring, self.task
@@ -144,6 +150,7 @@ class _Job:
             **self.scoring.record(),
             "model": {file.name: digest(file) for file in self.scoring.model_files()},
             "column": [table.columns[key] for key in table.text_keys],
+            "keep": self.keep or None,
             "header": hashlib.sha256(ascii(names).encode()).hexdigest(),
         }
 

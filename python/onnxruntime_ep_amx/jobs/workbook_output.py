@@ -15,7 +15,8 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.xml.constants import MAX_ROW
 
 from onnxruntime_ep_amx.jobs.arrow_cells import cells_of
-from onnxruntime_ep_amx.jobs.cells import ErrorValue, PaddedNumber, as_json, as_text
+from onnxruntime_ep_amx.jobs.cells import ErrorValue, PaddedNumber, as_text
+from onnxruntime_ep_amx.jobs.output_rows import OutputRows
 from onnxruntime_ep_amx.jobs.reading import MAX_COLUMNS, Table
 from onnxruntime_ep_amx.jobs.result_batches import Batches, joining, read_batches
 from onnxruntime_ep_amx.messages import AmxError, log
@@ -34,10 +35,10 @@ _TO_ESCAPE = re.compile(f"[{_NOT_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_XML}])")
 
 
 class WorkbookOutput(Batches):
-    def __init__(self, table: Table, results: Sequence[Column]) -> None:
+    def __init__(self, table: Table, results: Sequence[Column], rows: OutputRows) -> None:
         """Refuses what a sheet cannot hold."""
         super().__init__(results)
-        self._table = table
+        self._table, self._kept, self._row_column = table, rows.kept, rows.row_column
         for column in results:
             if column.width > MAX_DIMENSIONS:
                 raise AmxError(
@@ -45,33 +46,32 @@ class WorkbookOutput(Batches):
                     f"dimensions in Excel, not {column.width:,}: add --dimensions, or "
                     f"{_OTHER_FORMATS}"
                 )
-        for count, limit, unit in (
-            ((table.length or 0) + 1, MAX_ROW, "rows"),
-            (len(table.columns) + len(results), MAX_COLUMNS, "columns"),
-        ):
-            if count > limit:
-                raise AmxError(f"A sheet has {limit:,} {unit}, not {count:,}: {_OTHER_FORMATS}")
-        for key, name in table.columns.items():
+        _check_size((table.length or 0) + 1, MAX_ROW, "rows")
+        _check_size(len(rows.kept) + len(results), MAX_COLUMNS, "columns")
+        for key, name in rows.kept.items():
             _check_length(name, key[:100], "the header")
         for row in table.rows():
             for key, cell in row.cells.items():
-                _check_length(as_text(cell) or "", key, row.place)
+                if key in rows.kept:
+                    _check_length(as_text(cell) or "", key, row.place)
 
     def join(self, results: Path, output: Path) -> None:
+        _check_size(sum(map(len, read_batches(results))) + 1, MAX_ROW, "rows")
         spans = self._spans(results)
         added = [
             it.name for it, span in zip(self._results, spans, strict=True) for _ in range(span)
         ]
-        keys = self._table.columns
+        keys = self._kept
         workbook = Workbook(write_only=True)
         sheet = workbook.create_sheet("Sheet1")
         names = [*keys.values(), *unique([*keys, *added])[len(keys) :]]
         sheet.append([_cell(sheet, name) for name in names])
         rows = self._table.rows()
-        with joining(results) as stored:
+        with joining(results, self._row_column) as stored:
             while some := list(islice(rows, _ROWS_AT_ONCE)):
-                columns = (cells_of(it.chunk(0)) for it in stored.take(len(some)).columns)
-                for row, *values in zip(some, *columns, strict=True):
+                indices, taken = stored.take(len(some))
+                columns = (cells_of(it.chunk(0)) for it in taken.columns)
+                for row, *values in zip((some[at] for at in indices), *columns, strict=True):
                     cells = [
                         _cell(sheet, row.cells.get(k), row.number_formats.get(k)) for k in keys
                     ]
@@ -96,8 +96,8 @@ class WorkbookOutput(Batches):
 
 
 def _parts(result: Any) -> list[Any]:
-    """A list that is too long for one cell, as several lists."""
-    if isinstance(result, list) and len(result) > 1 and not _fits(as_json(result)):
+    """A list or a text that is too long for one cell, as several."""
+    if isinstance(result, list | str) and len(result) > 1 and not _fits(as_text(result) or ""):
         half = len(result) // 2
         return _parts(result[:half]) + _parts(result[half:])
     return [result]
@@ -106,6 +106,11 @@ def _parts(result: Any) -> list[Any]:
 def _fits(text: str) -> bool:
     """Excel counts units of UTF-16, and openpyxl would cut a text that its escapes lengthen."""
     return len(_escaped(text).encode("utf-16-le")) // 2 <= MAX_CELL_CHARACTERS
+
+
+def _check_size(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise AmxError(f"A sheet has {limit:,} {unit}, not {count:,}: {_OTHER_FORMATS}")
 
 
 def _check_length(text: str, key: str, place: str) -> None:

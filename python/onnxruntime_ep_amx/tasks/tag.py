@@ -1,20 +1,22 @@
 """The entities in a text of any length, which goes through the model in overlapping windows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
+from typing import Annotated
 
+from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.model import Model, Output
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats
 from onnxruntime_ep_amx.stored.manifest import label_names
 from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
-from onnxruntime_ep_amx.tasks.base.options import Settings, TaskOptions
+from onnxruntime_ep_amx.tasks.base.options import Flag, Settings, TaskOptions
 from onnxruntime_ep_amx.tasks.base.pipeline import Pipeline, listed
 from onnxruntime_ep_amx.tasks.base.rounds import Computation, Rounds, Usage, in_rounds
 from onnxruntime_ep_amx.tasks.base.task import Task
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, LastQuery
 from onnxruntime_ep_amx.text.schemes import Tag, read_tags
-from onnxruntime_ep_amx.text.windows import Windows
+from onnxruntime_ep_amx.text.windows import Windows, whole_texts
 from onnxruntime_ep_amx.text.words import Word
 
 _ENTITY_BYTES = 200
@@ -22,19 +24,31 @@ _ENTITY_BYTES = 200
 
 @dataclass(frozen=True)
 class Entity:
-    """`text[start:end]`, with its label and the mean of its words' scores."""
+    """The `text` from `start` to `end`, with its label and the mean of its words' scores."""
 
     label: str
     score: float
     start: int
     end: int
+    text: str = field(default="", compare=False)
 
 
 Entities = list[list[Entity]]  # For each text.
 
 
-class TagTask(Task[TaskOptions, Entities]):
+@dataclass(frozen=True, kw_only=True)
+class TagOptions(TaskOptions):
+    redact: Annotated[
+        bool, Flag("Write each text with [PER] and the like for its entities, and not as it was.")
+    ] = False
+    labels: Annotated[
+        tuple[str, ...] | None, Flag("Only the entities of these types.", "A,B,...", item=str)
+    ] = None
+
+
+class TagTask(Task[TagOptions, Entities]):
     NAME, OUTPUT = "tag", Output(("logits",), per_token=True)
+    OPTIONS = TagOptions
     change_since_job_2 = "it grouped entities in another way"
 
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -44,41 +58,51 @@ class TagTask(Task[TaskOptions, Entities]):
         self._tags = read_tags(self.labels)
 
     def encode(
-        self, inputs: Iterable[Input], options: TaskOptions, query: LastQuery | None = None
+        self, inputs: Iterable[Input], options: TagOptions, query: LastQuery | None = None
     ) -> list[Encoded]:
         super().encode([], options)  # Refuses an instruction or a prompt.
-        return self.windows.encode(inputs)
+        types = dict.fromkeys(tag.type for tag in self._tags if tag.type is not None)
+        # A mistyped label, or none, would leave a text unredacted.
+        if options.labels is not None and not (
+            options.labels and types.keys() >= {*options.labels}
+        ):
+            raise AmxError(f"labels must be some of {', '.join(types)}, not {[*options.labels]}")
+        return whole_texts(inputs, self.model.tokenizer)
 
-    def is_windowed(self, options: TaskOptions) -> bool:
+    def is_windowed(self, options: TagOptions) -> bool:
         return True
 
     def rounds(
-        self, inputs: Sequence[Encoded], options: TaskOptions, usage: Usage
+        self, inputs: Sequence[Encoded], options: TagOptions, usage: Usage
     ) -> Rounds[Entities]:
         found: Entities = [[] for _ in inputs]
         windows = (
-            (entities, window)
+            (entities, input.text, window)
             for entities, input in zip(found, inputs, strict=True)
             for window in self.windows.split(input.text)
         )
-        for some in in_rounds(windows, row_of=lambda pair: pair[1].row):
-            outputs = yield [window.row for _, window in some]
-            for (entities, window), logits in zip(some, outputs, strict=True):
-                new = find_entities(window.words, self.token_scores(logits), self._tags)
-                entities += new
-                usage.result_bytes += len(new) * _ENTITY_BYTES
-        return [*map(_without_overlaps, found)]
+        for some in in_rounds(windows, row_of=lambda each: each[-1].row):
+            outputs = yield [window.row for *_, window in some]
+            for (entities, text, window), logits in zip(some, outputs, strict=True):
+                for entity in find_entities(window.words, self.token_scores(logits), self._tags):
+                    if options.labels is None or entity.label in options.labels:
+                        entities.append(replace(entity, text=text[entity.start : entity.end]))
+                        usage.result_bytes += _ENTITY_BYTES + entity.end - entity.start
+        return found if options.redact else [*map(_without_overlaps, found)]
 
     def token_scores(self, logits: Floats) -> Floats:
         """A window's [tokens, labels], without its frame."""
         return SCORE_FUNCTIONS["softmax"](logits[self.windows.own_tokens(len(logits))])
 
-    def columns(self, options: TaskOptions) -> list[Column]:
+    def columns(self, options: TagOptions) -> list[Column]:
+        if options.redact:
+            return [Column("redacted", Kind.REDACTED, _redacted_texts)]
+
         def values(done: Computation[Entities]) -> Values:
             return [[*map(asdict, each)] for each in done.results]
 
         offsets = ("start", Kind.OFFSET), ("end", Kind.OFFSET)
-        fields = ("label", Kind.TEXT), ("score", Kind.SCORE), *offsets
+        fields = ("label", Kind.TEXT), ("score", Kind.SCORE), *offsets, ("text", Kind.TEXT)
         return [Column("entities", Kind.RECORDS, values, fields)]
 
 
@@ -88,8 +112,13 @@ class TokenClassifier(Pipeline[TagTask]):
     TASK = TagTask
 
     def predict(self, texts: Iterable[str]) -> list[list[Entity]]:
-        found: Entities = self._compute(([text] for text in listed(texts)), TaskOptions()).results
+        found: Entities = self._compute(([text] for text in listed(texts)), TagOptions()).results
         return found
+
+    def redact(self, texts: Iterable[str], labels: Iterable[str] | None = None) -> list[str]:
+        """Each text with `[PER]` and the like for its entities, or for those with `labels`."""
+        options = TagOptions(redact=True, labels=None if labels is None else (*listed(labels),))
+        return _redacted_texts(self._compute(([text] for text in listed(texts)), options))
 
 
 def find_entities(words: Iterable[Word], scores: Floats, tags: Sequence[Tag]) -> list[Entity]:
@@ -119,3 +148,17 @@ def _without_overlaps(entities: Iterable[Entity]) -> list[Entity]:
         else:
             kept.append(entity)
     return kept
+
+
+def _redacted_texts(done: Computation[Entities]) -> list[str]:
+    return [*map(redacted, (input.text for input in done.inputs), done.results)]
+
+
+def redacted(text: str, entities: Iterable[Entity]) -> str:
+    """Where two windows' entities overlap, all that either found goes, under the first's label."""
+    parts, end = list[str](), 0
+    for entity in sorted(entities, key=lambda each: (each.start, -each.end, -each.score)):
+        if entity.start >= end:
+            parts += text[end : entity.start], f"[{entity.label}]"
+        end = max(end, entity.end)
+    return "".join([*parts, text[end:]])

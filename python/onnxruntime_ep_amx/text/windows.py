@@ -12,22 +12,29 @@ from onnxruntime_ep_amx.text.words import Piece, Word, find_words
 
 class Window(NamedTuple):
     row: Encoded  # In the tokenizer's frame.
+    pieces: list[Piece]
     words: list[Word]
 
 
 class Windows:
-    def __init__(self, tokenizer: TextTokenizer, max_tokens: int) -> None:
-        self._tokenizer, self._frame = tokenizer, tokenizer.frames[1]
-        self._room = max_tokens - self._frame.size
-        if self._room < 1:
-            raise no_room(max_tokens)
-        self._step = self._room - self._room // 4
+    """They overlap by a quarter, unless told otherwise. Each starts with `question`, if given."""
 
-    def encode(self, inputs: Iterable[Input]) -> list[Encoded]:
-        """Only checks the texts. They are tokenized as `split` gets to them."""
-        texts = (one_text(items, index) for index, items in enumerate(inputs))
-        spelling = self._tokenizer.spelling
-        return [Encoded([], spells_special=bool(spelling.search(it)), text=it) for it in texts]
+    def __init__(
+        self,
+        tokenizer: TextTokenizer,
+        max_tokens: int,
+        overlap: int | None = None,
+        question: list[int] | None = None,
+        *,
+        token_types: bool = False,
+    ) -> None:
+        self._before = [] if question is None else [question]
+        self._tokenizer, self._frame = tokenizer, tokenizer.frames[len(self._before) + 1]
+        self._token_types, self._added = token_types, self._frame.size + len(question or [])
+        self._room = max_tokens - self._added
+        self._step = self._room - (self._room // 4 if overlap is None else overlap)
+        if self._step < 1:
+            raise no_room(max_tokens)
 
     def split(self, text: str) -> Iterator[Window]:
         """An empty text has one too."""
@@ -45,12 +52,21 @@ class Windows:
         yield self._window(text, ids, pieces)
 
     def own_tokens(self, length: int) -> slice:
-        """Those of a window that are not its frame."""
-        return slice(len(self._frame.opening), length - len(self._frame.closing))
+        """Those of a window that come from its text."""
+        closing = len(self._frame.closing)
+        return slice(self._added - closing, length - closing)
 
     def _window(self, text: str, ids: list[int], pieces: list[Piece]) -> Window:
         words = find_words(text, pieces, is_word_piece=self._tokenizer.is_word_piece)
-        return Window(Encoded(self._frame.around([ids])), words)
+        texts = [*self._before, ids]
+        type_ids = self._frame.type_ids(texts) if self._token_types else None
+        return Window(Encoded(self._frame.around(texts), type_ids=type_ids), pieces, words)
+
+
+def whole_texts(inputs: Iterable[Input], tokenizer: TextTokenizer) -> list[Encoded]:
+    """Only checks the texts, for a task that tokenizes them as it gets to them."""
+    texts, spelling = (one_text(it, index) for index, it in enumerate(inputs)), tokenizer.spelling
+    return [Encoded([], spells_special=bool(spelling.search(it)), text=it) for it in texts]
 
 
 def one_text(items: Input, index: int) -> str:

@@ -16,8 +16,7 @@ from onnxruntime_ep_amx.serving.routes import cohere, replies
 from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.scoring import JsonText
 from onnxruntime_ep_amx.serving.service import Call
-from onnxruntime_ep_amx.tasks.base.options import TaskOptions
-from onnxruntime_ep_amx.tasks.tag import TagTask
+from onnxruntime_ep_amx.tasks.tag import TagOptions, TagTask
 
 _ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "Empty",
@@ -148,7 +147,7 @@ async def tag(call: Call) -> object:
     if "O" not in ignored:
         raise AmxError('ignore_labels must hold "O": what lies between entities is not given')
     call.expect(len(texts))
-    task, options = served.as_task(TagTask), TaskOptions()
+    task, options = served.as_task(TagTask), TagOptions()
     inputs = await call.encode([[text] for text in texts], partial(task.encode, options=options))
     by_text = await call.complete(served, task, inputs, options)
     call.reserve_bytes(sum(map(len, by_text)) * _OBJECT_BYTES)
@@ -158,14 +157,14 @@ async def tag(call: Call) -> object:
                 {
                     "entity_group": entity.label,
                     "score": entity.score,
-                    "word": text[entity.start : entity.end],
+                    "word": entity.text,
                     "start": entity.start,
                     "end": entity.end,
                 }
                 for entity in entities
                 if entity.label not in ignored
             ]
-            for text, entities in zip(texts, by_text, strict=True)
+            for entities in by_text
         ]
     )
     return found if isinstance(fields.inputs, list) else found[0]

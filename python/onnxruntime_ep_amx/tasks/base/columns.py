@@ -19,6 +19,9 @@ class Kind(Enum):
     """What a column holds. Every output format of a job can write each."""
 
     TEXT = auto()
+    REDACTED = auto()  # The input's last text, less what a job must then write nowhere.
+    # An input's index. With it, columns have a value for each output row, in the inputs' order.
+    ROW = auto()
     SCORE = auto()
     FLAG = auto()
     INTEGER = auto()
@@ -48,6 +51,15 @@ def truncation_column(options: TextOptions) -> list[Column]:
         return np.array([row.truncated for row in done.inputs], bool)
 
     return [Column("truncated", Kind.FLAG, values)] * options.mark_truncated
+
+
+def find_kind(columns: Iterable[Column], kind: Kind) -> int | None:
+    return next((index for index, column in enumerate(columns) if column.kind is kind), None)
+
+
+def replaces_text(columns: Iterable[Column]) -> bool:
+    """Whether the input's last text is left out: it is secret, or many rows would repeat it."""
+    return any(column.kind in (Kind.REDACTED, Kind.ROW) for column in columns)
 
 
 def named_apart(columns: list[Column], names: Iterable[str]) -> list[Column]:

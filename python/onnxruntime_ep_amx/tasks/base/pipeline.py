@@ -13,7 +13,7 @@ from onnxruntime_ep_amx.on_demand import full_name, is_on_hub
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.stored.changes import Fingerprint, fingerprint
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, StrPath
-from onnxruntime_ep_amx.tasks.base.columns import named_apart
+from onnxruntime_ep_amx.tasks.base.columns import Kind, find_kind, named_apart, replaces_text
 from onnxruntime_ep_amx.tasks.base.options import Settings, TaskOptions
 from onnxruntime_ep_amx.tasks.base.rounds import Computation
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
@@ -99,6 +99,11 @@ class Pipeline(Generic[TaskT]):
         columns = named_apart(task.columns(chosen), batch)
         inputs = zip(*(listed(batch[name]) for name in names), strict=True)
         done = self._compute(inputs, chosen, in_job=True)
+        if replaces_text(columns):
+            batch = {name: cells for name, cells in batch.items() if name != names[-1]}
+        if (at := find_kind(columns, Kind.ROW)) is not None:
+            rows = np.array(columns.pop(at).values(done), int)  # They count only within the batch.
+            batch = {name: np.asarray(cells)[rows] for name, cells in batch.items()}
         added = ((column.name, column.values(done)) for column in columns)
         return {
             **batch,

@@ -16,7 +16,7 @@ import transformers
 from tokenizers.models import WordPiece
 
 from onnxruntime_ep_amx.running.scores import Floats
-from onnxruntime_ep_amx.tasks.tag import TagTask
+from onnxruntime_ep_amx.tasks.tag import TagOptions, TagTask
 from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.tools.verify import comparison, loading
 from onnxruntime_ep_amx.tools.verify.formatting import Formatted
@@ -47,7 +47,7 @@ class Comparison(comparison.Comparison[TagTask]):
 
     def run_exported(self, encoded: list[Encoded]) -> list[Result]:
         task, results = self.task, []
-        found = task.compute(encoded, self.scoring.options).results
+        found = task.compute(encoded, TagOptions()).results
         for text, entities in zip(encoded, found, strict=True):
             windows = [window.row for window in task.windows.split(text.text)]
             ids = [id for window in windows for id in window.ids]
