@@ -41,6 +41,7 @@ def export_model(
     problem_type: str | None = None,
     truncation_side: str | None = None,
     head_bias: bool | None = None,
+    adapter: str | None = None,
 ) -> Path:
     """Export a checkpoint, or a LoRA adapter of one, and return the folder.
 
@@ -61,6 +62,7 @@ def export_model(
         problem_type: single_label_classification, multi_label_classification or regression.
         truncation_side: right keeps the start of a long text, and left its end.
         head_bias: Whether a decoder's score.bias applies, which transformers would drop.
+        adapter: One of the adapters that the checkpoint itself holds, such as Jina v3's.
     """
     options = ExportOptions(
         task=task,
@@ -71,6 +73,7 @@ def export_model(
         max_tokens=max_tokens,
         truncation_side=truncation_side,
         head_bias=head_bias,
+        adapter=adapter,
     )
     return write_export(
         model, output_dir, options, weights=weights, fuse=fuse, base=base, revision=revision
@@ -94,7 +97,9 @@ def write_export(
         raise AmxError(f"{weights} weights need the fused graph: an unfused one is float32")
     if options.task is not None:
         find_task(options.task)  # Before any download.
-    checkpoint = open_checkpoint(model, base, revision, options.head_bias, base_revision)
+    checkpoint = open_checkpoint(
+        model, base, revision, options.head_bias, base_revision, options.adapter
+    )
     plan = plan_export(_source_model(checkpoint), options)
     graph = build_model(checkpoint, plan.manifest.task, plan.add_head)
     if left_over := checkpoint.left_over():

@@ -18,12 +18,14 @@ from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import families, read_architecture
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.sources import Source, locate
+from onnxruntime_ep_amx.export.task_adapters import task_adapter, without_adapters
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.folder import (
     CONFIG_FILE,
     MANIFEST_KEY,
     StrPath,
+    has_checkpoint_weights,
     is_exported,
     read_config,
     read_json,
@@ -131,16 +133,19 @@ def open_checkpoint(
     revision: str | None,
     head_bias: bool | None = None,
     base_revision: RevisionOf | None = None,
+    adapter: str | None = None,
 ) -> Checkpoint:
     """`base_revision` counts for an adapter that names a base on the hub, and no revision of it."""
     source = locate(model, revision)
     if (source.folder / ADAPTER_CONFIG_FILE).exists():
+        if adapter is not None:
+            raise AmxError(f"{model} is an adapter itself, so it takes no other")
         checkpoint = _open_adapter(source, base, base_revision)
     elif base is not None:
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
     else:
         try:
-            checkpoint = _open_model(source)
+            checkpoint = _open_model(source, adapter)
         except AmxError:
             if not is_exported(source.folder):
                 _refuse_graph(source)
@@ -148,19 +153,19 @@ def open_checkpoint(
     return replace(checkpoint, head_bias=head_bias)
 
 
-def _open_model(source: Source) -> Checkpoint:
+def _open_model(source: Source, adapter: str | None = None) -> Checkpoint:
     _refuse_trainer_output(source)
     config = read_config(source.folder)
     if MANIFEST_KEY in config:
         raise AmxError(f"{source.name} is exported already: name the checkpoint that it came from")
     architecture = read_architecture(config)
     family, tensors = families()[architecture.family], {}
-    for stored_name, tensor in open_tensors(source, "model").items():
-        names = family.names_of(stored_name)
-        rows = tensor.rows // len(names)
-        for index, name in enumerate(names):
-            tensors[name] = tensor.part(index * rows, rows)
+    stored = open_tensors(source, "model")
+    for name, tensor in without_adapters(stored).items():
+        tensors |= tensor.split(family.names_of(name))
     _tie(tensors, architecture, config)
+    if own := task_adapter(source, Config(config), stored, adapter):
+        tensors |= merge_adapter(tensors, own.tensors, own.options, architecture)
     return Checkpoint((source,), config, architecture, tensors)
 
 
@@ -176,10 +181,10 @@ def _tie(tensors: dict[str, Tensor], architecture: Architecture, config: dict[st
 
 
 def _refuse_graph(source: Source) -> None:
-    if (suffixes := source.suffixes()) & {".onnx", ".safetensors"} == {".onnx"}:
-        pickled = " Pickled weights are never read." if suffixes & {".bin", ".pt"} else ""
+    files = source.files()
+    if any(file.suffix == ".onnx" for file in files) and not has_checkpoint_weights(files):
         raise AmxError(
-            f"{source.name} holds an ONNX graph, and no safetensors.{pickled} Fuse the graph with "
+            f"{source.name} holds an ONNX graph, and no checkpoint's weights. Fuse the graph with "
             f"`ort-amx optimize {shlex.quote(source.name)} -o FOLDER`, and use that folder"
         )
 

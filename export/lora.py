@@ -37,23 +37,25 @@ def merge_adapter(
         if not name.startswith(tuple(f"{module}." for module in heads)):
             raise AmxError(f"The adapter holds {name}, which its base model lacks")
 
-    def weight_of(module: str) -> tuple[str, Tensor]:
-        name = _name(f"{module}.weight", model)
+    def weight_of(module: str, name: str) -> Tensor:
         if (weight := changed.get(name) or base.get(name)) is None:
             raise AmxError(f"The adapter changes {module}, which its base model lacks")
-        return name, weight
+        return weight
 
     words, lm_head = f"{model.names.words}.weight", f"{model.names.lm_head}.weight"
     if model.tied and options.get("ensure_weight_tying") and words in changed:
         changed[lm_head] = changed[words]
     for module, rows in token_rows.items():
-        name, weight = weight_of(module)
-        changed[name] = _with_rows(module, weight, rows, options)
+        name = _names(f"{module}.weight", model)[0]
+        changed[name] = _with_rows(module, weight_of(module, name), rows, options)
         if model.tied and name == words and model.names.lm_head not in token_rows:
             changed[lm_head] = changed[name]
     for module, pair in factors.items():
-        name, weight = weight_of(module)
-        changed[name] = _merged(module, weight, pair, options)
+        # A checkpoint's own code may have one module for several of ours, which then share A.
+        names = _names(f"{module}.weight", model)
+        for name in names:
+            part = pair | ({"B": pair["B"].split(names)[name]} if "B" in pair else {})
+            changed[name] = _merged(module, weight_of(module, name), part, options)
 
     for name in _promised(base, options, model):
         if name not in changed:
@@ -64,7 +66,7 @@ def merge_adapter(
 def is_merged_into(weights: Tensors, adapter: Tensors, model: Architecture) -> bool:
     """False if what the adapter saved whole shows that these weights are from before training."""
     whole, factors, _ = _sorted_out(adapter, model)
-    adapted = {_name(f"{module}.weight", model) for module in factors}
+    adapted = {name for module in factors for name in _names(f"{module}.weight", model)}
     return all(
         name in weights
         and weights[name].shape == tensor.shape
@@ -79,7 +81,8 @@ def _sorted_out(
     adapter: Tensors, model: Architecture
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]], dict[str, Tensor]]:
     """Tensors that were saved whole, by name; and by module, LoRA's factors and trained rows."""
-    whole, token_rows = {}, {}
+    whole: dict[str, Tensor] = {}
+    token_rows: dict[str, Tensor] = {}
     factors: dict[str, dict[str, Tensor]] = {}
     for stored_name, tensor in adapter.items():
         name = _WRAPPERS.sub("", stored_name)
@@ -89,15 +92,12 @@ def _sorted_out(
         elif name.endswith(_TOKEN_ROWS):
             token_rows[name.removesuffix(_TOKEN_ROWS)] = tensor
         elif ".original_module." not in name:  # What a trained copy has replaced.
-            whole[_name(name, model)] = tensor
+            whole |= tensor.split(_names(name, model))
     return whole, factors, token_rows
 
 
-def _name(stored: str, model: Architecture) -> str:
-    name, *other_parts = families()[model.family].names_of(stored)
-    if other_parts:
-        raise AmxError(f"The adapter changes {stored}, a module that transformers does not have")
-    return name
+def _names(stored: str, model: Architecture) -> list[str]:
+    return families()[model.family].names_of(stored)
 
 
 def _with_rows(module: str, table: Tensor, rows: Tensor, options: Mapping[str, Any]) -> Tensor:

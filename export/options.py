@@ -22,6 +22,7 @@ class ExportOptions:
     max_tokens: int | None = None
     truncation_side: Any = None
     head_bias: bool | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         allowed = {"problem_type": PROBLEM_TYPES, "truncation_side": get_args(Side)}
@@ -35,6 +36,8 @@ class ExportOptions:
             raise AmxError(f"label_names must be a list of strings, not {names!r}")
         if not isinstance(self.template, str | None):
             raise AmxError(f"A template must be a string, not {type(self.template).__name__}")
+        if not isinstance(self.adapter, str | None):
+            raise AmxError(f"adapter must be a name, not {self.adapter!r}")
         if tokens is not None and (not isinstance(tokens, int) or tokens < 1):
             raise AmxError(f"max_tokens must be at least 1, not {tokens!r}")
 

@@ -50,14 +50,13 @@ class Source:
     def _find(self, pattern: str) -> dict[Path, Fingerprint | None]:
         return {file: fingerprint(file) for file in self.folder.glob(pattern)}
 
-    def suffixes(self) -> set[str]:
-        """Those of its files, downloaded or not. Empty if the hub does not answer."""
+    def files(self) -> list[Path]:
+        """Downloaded or not. Empty if the hub does not answer."""
         if self.commit is None:
-            return {file.suffix for file in (*self.folder.glob("*"), *self.folder.glob("onnx/*"))}
+            return [*self.folder.glob("*"), *self.folder.glob("onnx/*")]
         with suppress(Exception):  # As below.
-            files = huggingface_hub.list_repo_files(self.name, revision=self.commit)
-            return {Path(file).suffix for file in files}
-        return set()
+            return list(map(Path, huggingface_hub.list_repo_files(self.name, revision=self.commit)))
+        return []
 
 
 def locate(model: StrPath, revision: str | None = None) -> Source:

@@ -54,7 +54,7 @@ class TaskExport(ABC):
         self.declared_task = declared_task  # What the task is where none is chosen.
         self.config = dict(model.config)  # For the folder, with the head that the graph has.
         # Whatever does not come from the checkpoint is recorded here, as it is decided.
-        given = ("labels", "problem_type", "template", "truncation_side", "head_bias")
+        given = ("labels", "problem_type", "template", "truncation_side", "head_bias", "adapter")
         self.overrides = {key: value for key in given if (value := getattr(options, key))}
         self.manifest = Manifest(task=name, causal=model.causal, overrides=self.overrides)
 

@@ -148,7 +148,9 @@ def read_st_config(model: SourceModel) -> SentenceTransformersConfig | None:
             key=lambda file: file.name != "sentence_bert_config.json",
         )
         transformer = Settings.read(files[0]) if files else nothing
-        if first.kind != "Transformer" or first.path not in ("", "."):
+        # Jina v3's own module differs only in choosing among the checkpoint's adapters.
+        is_jinas = first.kind == "custom_st.Transformer" and "lora_adaptations" in model.config
+        if not (first.kind == "Transformer" or is_jinas) or first.path not in ("", "."):
             raise unsupported(first)
         return SentenceTransformersConfig(
             settings.values.get("model_type") != "CrossEncoder", modules, settings, transformer

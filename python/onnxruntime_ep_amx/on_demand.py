@@ -8,7 +8,13 @@ from onnxruntime_ep_amx.messages import AmxError, RunError, log
 from onnxruntime_ep_amx.stored import cache
 from onnxruntime_ep_amx.stored.cache import Entry
 from onnxruntime_ep_amx.stored.checksums import digest
-from onnxruntime_ep_amx.stored.folder import MODEL_FILE, StrPath, is_exported, read_manifest
+from onnxruntime_ep_amx.stored.folder import (
+    MODEL_FILE,
+    StrPath,
+    has_checkpoint_weights,
+    is_exported,
+    read_manifest,
+)
 from onnxruntime_ep_amx.stored.revisions import Revisions
 
 
@@ -37,7 +43,8 @@ def _checkpoint(model: StrPath, task: str | None, revision: str | None) -> "_Che
     name, path = full_name(model), Path(model).expanduser()
     if revision is not None and path.exists():
         raise AmxError(f"A revision applies to a model on the hub, and {model} is a folder")
-    if is_exported(path) or ((path / MODEL_FILE).exists() and not any(path.glob("*.safetensors"))):
+    is_graph = (path / MODEL_FILE).exists() and not has_checkpoint_weights(path.iterdir())
+    if is_graph or is_exported(path):
         return None
     if not is_on_hub(name):
         return _Checkpoint(name)

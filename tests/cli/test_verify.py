@@ -6,11 +6,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from sentence_transformers.base.modules import Dense
 from tokenizers import Tokenizer
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config
-from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint, pickle_weights
 from tests.support.declaring import (
     CHAT_TEMPLATE,
     CONVERSATION,
@@ -20,6 +21,7 @@ from tests.support.declaring import (
     save_cross_encoder,
     save_embedder,
 )
+from tests.support.families import CASES, as_new_gte
 from tests.support.folders import RECIPES
 from tests.support.reference import load_reference
 
@@ -86,6 +88,28 @@ def test_an_adapter_is_compared_with_what_peft_makes_of_it(verify, exported):
     base = load_reference(exported("classifier").checkpoint)
     peft.get_peft_model(base, settings).save_pretrained("adapter")
     verify(amx.export_model("adapter", "out", fuse=False), "--tolerance", 1e-5)
+
+
+def test_pickled_weights_of_a_model_and_its_modules(verify):
+    save_embedder("saved", make_bert("base"), steps=[Dense(72, 20)])
+    pickle_weights("saved")
+    verify(amx.export_model("saved", "out", fuse=False), *EXACT)
+
+
+def test_a_checkpoints_own_code_counts_where_transformers_has_a_copy(verify):
+    as_new_gte(CASES["gte"].save("saved"), "NewForSequenceClassification")
+    verify(amx.export_model("saved", "out", fuse=False), *EXACT)
+    edit_config("saved", model_type="bert", auto_map={"AutoConfig": "own.JinaBertConfig"})
+    assert "Only its own code runs it" in verify("out", status=1).err
+
+
+def test_an_adapter_that_the_checkpoint_holds(cli, verify):
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    base = load_reference(CASES["jina_v3"].save("saved", "none"))
+    peft.get_peft_model(base, settings).save_pretrained("saved/separation")
+    cli("export", "saved", "-o", "out", "--task", "embed", "--adapter", "separation", "--no-fuse")
+    verify("out", *EXACT)
 
 
 def test_a_checkpoint_without_the_head_is_refused(verify, exported):

@@ -192,9 +192,8 @@ def test_a_repository_of_graphs_names_the_command_that_takes_it(tmp_path, out, m
     monkeypatch.setattr(sources.huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(sources.huggingface_hub, "list_repo_files", lambda *_, **__: files)
     for name in ("team/graphs", repository):
-        with pytest.raises(AmxError, match=f"ort-amx optimize {name} -o") as refusal:
+        with pytest.raises(AmxError, match=f"ort-amx optimize {name} -o"):
             amx.export_model(name, out)
-        assert "ickle" not in str(refusal.value)
 
     amx.optimize_model("team/graphs", out)
     (ours,) = amx.Classifier(out).predict(["good"])

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pickle
 import shutil
 
 import pytest
@@ -58,6 +57,23 @@ def test_config(classifier, out, changes, cause):
 
 
 @pytest.mark.parametrize(
+    ("model_type", "name", "nearest"),
+    [
+        ("qwen3_moe", "Qwen3MoeForCausalLM", "nearest family that works is qwen3,"),
+        ("gemma2", "Gemma2Model", "nearest family that works is gemma3_text,"),
+        ("deberta", "DebertaModel", "nearest family that works is deberta-v2,"),
+        ("xlm-roberta-xl", "XLMRobertaXLModel", "nearest family that works is xlm-roberta,"),
+        ("gpt2", "GPT2LMHeadModel", "nearest family that works is llama,"),
+        ("xlnet", "XLNetModel", "nearest family that works is bert,"),
+        ("electra", "ElectraForMultipleChoice", "bare ElectraModel.*SequenceClassification"),
+    ],
+)
+def test_a_refusal_names_the_architecture_and_the_nearest_that_works(model_type, name, nearest):
+    with pytest.raises(AmxError, match=f"{name}.*{nearest}.*InferenceSession"):
+        read_architecture({"model_type": model_type, "architectures": [name]})
+
+
+@pytest.mark.parametrize(
     ("case", "key", "value"),
     [
         ("bert", "is_decoder", True),
@@ -74,6 +90,11 @@ def test_config(classifier, out, changes, cause):
         ("nomic_bert", "prenorm", True),
         ("nomic_bert", "rotary_emb_base", 50),
         ("nomic_bert", "moe_every_n_layers", 2),
+        ("gte", "position_embedding_type", "absolute"),
+        ("gte", "layer_norm_type", "rms_norm"),
+        ("gte", "logn_attention_scale", True),
+        ("jina_v3", "rotary_emb_interleaved", True),
+        ("eurobert", "classifier_pooling", "max"),
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("llama, bidirectional", "use_sliding_window", True),
     ],
@@ -186,15 +207,9 @@ def test_a_value_head_says_what_to_do(causal, out):
     assert export_model(causal, out, labels={"a": "no", "b": "yes"}, fuse=False) == out
 
 
-def test_a_pickle_is_never_loaded(classifier, tmp_path, out):
-    class Touches:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "w")
-
+def test_no_weights(classifier, out):
     (classifier / "model.safetensors").unlink()
-    (classifier / "pytorch_model.bin").write_bytes(pickle.dumps(Touches()))
-    assert_refused(classifier, out, "safetensors")
-    assert not (tmp_path / "ran").exists()
+    assert_refused(classifier, out, "no model.safetensors and no pytorch_model.bin")
 
 
 @pytest.mark.parametrize("place", ["../{shard}", "{tmp_path}/{shard}"])

@@ -222,3 +222,22 @@ def edit_tensors(folder, edit, file="model.safetensors"):
     tensors = safetensors.torch.load(path.read_bytes())
     edit(tensors)
     safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+
+
+def pickle_weights(folder, as_zip=True):
+    """Replace all safetensors in a folder with what transformers 4 and PEFT saved before them."""
+
+    def renamed(name):
+        return re.sub("^model", "pytorch_model", name).replace(".safetensors", ".bin")
+
+    for file in list(Path(folder).rglob("*.safetensors*")):
+        target = file.with_name(renamed(file.name))
+        if file.suffix == ".json":
+            shards = json.loads(file.read_text())["weight_map"]
+            target.write_text(
+                json.dumps({"weight_map": {k: renamed(v) for k, v in shards.items()}})
+            )
+        else:
+            state = safetensors.torch.load(file.read_bytes())
+            torch.save(state, target, _use_new_zipfile_serialization=as_zip)
+        file.unlink()

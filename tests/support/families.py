@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
 
 WINDOW = 21  # Shorter than most rows in the tests, and no multiple of a block of keys.
 YARN = {
@@ -37,6 +37,27 @@ class Case(NamedTuple):
 
     def save(self, folder, head="score", **options):
         return make_checkpoint(folder, self.family, head, **self.config | options)
+
+
+def rename_tensors(folder, names):
+    """Replace each of these parts in every tensor's name, in their order."""
+
+    def rename(tensors):
+        for old, new in names.items():
+            for name in list(tensors):
+                tensors[name.replace(old, new)] = tensors.pop(name)
+
+    edit_tensors(folder, rename)
+
+
+def as_new_gte(folder, *classes, factor=8.0):
+    """Give a saved GTE the layout in which most are published, with a rope_theta of 20,000."""
+    rename_tensors(folder, {"gte.": "new."})
+    code = {"AutoConfig": "Alibaba-NLP/new-impl--configuration.NewConfig"}
+    edit_config(folder, model_type="new", architectures=classes, auto_map=code)
+    edit_config(folder, position_embedding_type="rope", layer_norm_type="layer_norm", pack_qkv=True)
+    scaling = factor and {"type": "ntk", "factor": factor}
+    edit_config(folder, rope_parameters=..., rope_theta=20_000, rope_scaling=scaling)
 
 
 # Every test of a family runs on these.

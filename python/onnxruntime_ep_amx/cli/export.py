@@ -49,6 +49,9 @@ def export(
     ] = None,
     fuse: Annotated[bool, Option(help="--no-fuse writes a graph for stock ONNX Runtime.")] = True,
     base: Annotated[str | None, Option(metavar="MODEL", help="An adapter's base model.")] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="NAME", help="One of the checkpoint's own, as Jina v3 has.")
+    ] = None,
     revision: Annotated[
         str | None, Option(metavar="REF", help="A hub model's branch, tag or commit.")
     ] = None,
@@ -71,6 +74,7 @@ def export(
         problem_type=problem_type,
         truncation_side=truncation_side,
         head_bias=head_bias,
+        adapter=adapter,
     )
 
 

@@ -18,13 +18,14 @@ def inspect(
 ) -> None:
     """Show which nodes run where and why, and where a run's time goes."""
     from onnxruntime_ep_amx.on_demand import exported_folder
+    from onnxruntime_ep_amx.stored.folder import has_checkpoint_weights
     from onnxruntime_ep_amx.tools.inspection.report import print_inspection
 
     path = Path(model)
     is_graph = (
         path.suffix.lower() == ".onnx"
         or path.is_file()
-        or (path.is_dir() and not any(path.glob("*.safetensors")))
+        or (path.is_dir() and not has_checkpoint_weights(path.iterdir()))
     )
     source = path if is_graph and revision is None else exported_folder(model, revision=revision)
     print_inspection(source, batch, tokens, nodes, threads)

@@ -106,7 +106,8 @@ def _command(folder: Path, manifest: Manifest) -> str:
     if manifest.weights not in ("bf16", "fp32"):
         output += ["--weights", manifest.weights]
     words = ["ort-amx", "export", manifest.source or "CHECKPOINT", *output, "--task", manifest.task]
-    for flag, value in (("--revision", manifest.revision), ("--base", manifest.base)):
+    sources = {"--revision": manifest.revision, "--base": manifest.base}
+    for flag, value in (sources | {"--adapter": manifest.overrides.get("adapter")}).items():
         words += [flag, value] if value else []
     export = f"`{shlex.join(words if manifest.fused else [*words, '--no-fuse'])}`"
     return (

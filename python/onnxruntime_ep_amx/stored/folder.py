@@ -38,6 +38,11 @@ OWN_FILES = (MODEL_FILE, WEIGHTS_FILE, READOUT_FILE, CONFIG_FILE, *TOKENIZER_FIL
 StrPath = str | os.PathLike[str]
 
 
+def has_checkpoint_weights(files: Iterable[Path]) -> bool:
+    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+    return any(file.match(pattern) for file in files for pattern in patterns)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

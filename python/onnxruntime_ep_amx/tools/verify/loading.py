@@ -9,13 +9,14 @@ from typing import Any
 from unittest.mock import patch
 
 import huggingface_hub
-import safetensors
 import torch
 import transformers
+from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import tokenization_auto
 
-# Neither a checkpoint's code nor its pickled weights are ever run.
-OPTIONS: dict[str, Any] = {"use_safetensors": True, "dtype": torch.float32}
+# A checkpoint's code is never run, and of a pickle only the tensors are read.
+OPTIONS: dict[str, Any] = {"weights_only": True, "dtype": torch.float32}
+_SAFETENSORS, _PICKLED = "model*.safetensors", "pytorch_model*.bin"
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -36,21 +37,54 @@ class Files:
 
 
 def find_files(
-    source: str, revision: str | None, base: str | None, base_revision: str | None, scratch: Path
+    source: str,
+    revision: str | None,
+    base: str | None,
+    base_revision: str | None,
+    scratch: Path,
+    own_adapter: str | None = None,
 ) -> Files:
     folder = _fetch(source, revision)
     if not (folder / _ADAPTER_CONFIG).exists():
-        return Files(folder, None)
-    if base is None and any(folder.glob("model*.safetensors")):
+        return Files(_loadable(folder, scratch), folder / own_adapter if own_adapter else None)
+    if base is None and any([*folder.glob(_SAFETENSORS), *folder.glob(_PICKLED)]):
         # Merged weights. transformers would add the adapter beside them a second time.
-        for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
-                (scratch / file.name).symlink_to(file.absolute())
-        return Files(scratch, None)
+        return Files(_linked(folder, scratch, but="adapter_*"), None)
     options = _adapter_options(folder)
     named = options["base_model_name_or_path"]
     revision = options.get("revision") if base in (None, named) else None
-    return Files(_fetch(base or named, base_revision or revision), folder)
+    return Files(_loadable(_fetch(base or named, base_revision or revision), scratch), folder)
+
+
+def _linked(folder: Path, scratch: Path, but: str) -> Path:
+    for file in folder.iterdir():
+        if not file.match(but):
+            (scratch / file.name).symlink_to(file.absolute())
+    return scratch
+
+
+def _loadable(folder: Path, scratch: Path) -> Path:
+    """The checkpoint, for transformers' copy of its own code if it names any."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if not (own := (config.get("auto_map") or {}).get("AutoConfig")):
+        return folder
+    if config.get("model_type") == "new":
+        copy = _linked(folder, scratch, but="config.json")
+        (copy / "config.json").write_text(json.dumps(_as_gte(config)))
+        return copy
+    if not hasattr(transformers, own.rpartition(".")[2]):
+        raise ValueError(f"Only its own code runs it ({own}), and that is never run.")
+    return folder
+
+
+def _as_gte(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers knows neither the model_type `new`, nor its NTK scaling by that name."""
+    rope = {"rope_type": "default", "rope_theta": config.pop("rope_theta", 10_000)}
+    if scaling := config.pop("rope_scaling", None):
+        factor, pairs = scaling["factor"], config["hidden_size"] / config["num_attention_heads"] / 2
+        theta = rope["rope_theta"] * factor
+        rope = {"rope_type": "linear", "rope_theta": theta, "factor": factor ** (1 / pairs)}
+    return config | {"model_type": "gte", "auto_map": {}, "rope_parameters": rope}
 
 
 def load_tokenizer(files: Files, **arguments: Any) -> Any:
@@ -159,10 +193,9 @@ def _adapt(network: Any, adapter: Path) -> Any:
 
 
 def _stored(folder: Path, name: str) -> Any:
-    for file in folder.glob("model*.safetensors"):
-        with safetensors.safe_open(file, "pt") as opened:
-            if name in opened.keys():  # noqa: SIM118 (not a dict)
-                return opened.get_tensor(name)
+    for file in sorted(folder.glob(_SAFETENSORS)) or folder.glob(_PICKLED):
+        if name in (tensors := load_state_dict(file, weights_only=True)):
+            return tensors[name]
     raise ValueError(f"It has no {name}.")
 
 
@@ -173,11 +206,18 @@ def _adapter_options(adapter: Path) -> Any:
 def _fetch(name: str, revision: str | None) -> Path:
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    return Path(
-        huggingface_hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=["*.json", "*.jinja", "*.txt", "*model*.safetensors"],
-            ignore_patterns=["onnx/*", "openvino/*"],
+
+    def download(*patterns: str) -> Path:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=["onnx/*", "openvino/*"],
+            )
         )
+
+    folder = download("*.json", "*.jinja", "*.txt", f"*{_SAFETENSORS}", f"[0-9]_*/{_PICKLED}")
+    return (
+        folder if any(folder.glob(f"*{_SAFETENSORS}")) else download(_PICKLED, "adapter_model.bin")
     )

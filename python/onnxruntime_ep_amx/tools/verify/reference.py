@@ -52,7 +52,7 @@ class Reference:
         try:
             with TemporaryDirectory() as scratch:
                 base = manifest.base, manifest.base_revision
-                files = find_files(source, revision, *base, Path(scratch))
+                files = find_files(source, revision, *base, Path(scratch), overrides.get("adapter"))
                 self._library = library = open_library(files, overrides)
         except ImportError as error:
             raise AmxError(INSTALL_HINT) from error
