@@ -1,7 +1,7 @@
 """The models that the benchmarks run, and each engine's file of them, made once in build/bench/.
 
 The decoders are Qwen3 classifiers with seeded random weights, which cost the same time as trained
-ones. The encoders have their published weights, and give the mean of their tokens at unit length.
+ones. Encoders give the mean of their tokens at unit length, and `ENCODERS` have their own weights.
 """
 
 import hashlib
@@ -57,6 +57,13 @@ ENCODERS = {
     "bert-base": "google-bert/bert-base-uncased",
     "modernbert-base": "answerdotai/ModernBERT-base",
 }
+# Published shapes with seeded random weights. What is not given is transformers' default.
+ENCODER_SHAPES: dict[str, dict[str, Any]] = {
+    "gte-base": {"model_type": "gte", "vocab_size": 30_528, "type_vocab_size": 0},
+    "jina-v3": {"model_type": "jina_embeddings_v3"},
+    "eurobert-210m": {"model_type": "eurobert"},
+    "electra-small": {"model_type": "electra"},
+}
 TITLES = {
     "minilm": "MiniLM",
     "bert-base": "bert-base",
@@ -92,11 +99,13 @@ class Models:
         return int((self.config if self.is_encoder else SHAPES[self.name])["vocab_size"])
 
     def texts(self) -> Texts:
-        if self.is_encoder and self.questions:
+        if self.name in ENCODERS and self.questions:
             return Questions(self.questions, self.checkpoint() / "tokenizer.json")
         return RandomTokens(self.vocab_size)
 
     def checkpoint(self) -> Path:
+        if shape := ENCODER_SHAPES.get(self.name):
+            return self._cached("checkpoint", "inputs.torch_models.write_encoder", shape)
         if self.is_encoder:
             return self._cached(
                 "checkpoint", "inputs.torch_models.write_embedder", ENCODERS[self.name]

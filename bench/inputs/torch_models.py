@@ -2,6 +2,7 @@
 
 # mypy: allow-untyped-calls
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
+    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -89,6 +91,19 @@ def write_embedder(folder: Path, source: str) -> None:
     from sentence_transformers import SentenceTransformer
 
     SentenceTransformer(source, device="cpu").save(str(folder), create_model_card=False)
+
+
+def write_encoder(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Save an embedder with seeded random weights, and no tokenizer."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**settings)
+    AutoModel.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    # A Pooling module without a config takes the mean.
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for kind, path in (("Transformer", ""), ("Pooling", "1_Pooling"))
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
 
 
 def write_outputs(folder: Path, checkpoint: Path, batches: Sequence[Batch]) -> None:

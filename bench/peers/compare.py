@@ -16,7 +16,7 @@ import numpy as np
 
 from bench.harness import machine
 from bench.harness.ratios import FEWEST_FOR_AN_INTERVAL
-from bench.inputs.models import ENCODERS, SHAPES, TITLES, Models
+from bench.inputs.models import ENCODER_SHAPES, ENCODERS, SHAPES, TITLES, Models
 from bench.inputs.workloads import QUESTIONS, WORKLOADS, Batch, Workload, workloads_for
 from bench.peers import report, results
 from bench.peers.engines import ENGINES, Output
@@ -114,7 +114,8 @@ class Comparison:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--models", "--shape", nargs="+", choices=[*ENCODERS, *SHAPES], default=list(TITLES))
+    names = [*ENCODERS, *ENCODER_SHAPES, *SHAPES]
+    add("--models", "--shape", nargs="+", choices=names, default=list(TITLES))
     add("--questions", type=Path, help="a CSV with short real texts in a column named text")
     add("--engines", nargs="+", choices=ENGINES, default=(), metavar="ENGINE", help="%(choices)s")
     add("--workloads", nargs="+", choices=[*WORKLOADS, QUESTIONS], default=())

@@ -167,7 +167,7 @@ def _ctranslate2(precision: Precision) -> Engine:
         "ctranslate2",
         Models.ctranslate2_folder,
         partial(load_ctranslate2, precision=precision),
-        takes=lambda models: models.config["model_type"] != "modernbert",
+        takes=lambda models: models.config["model_type"] in ("bert", "qwen3"),
         by_default=_always if precision == "int8" else _suits(precision),
     )
 
