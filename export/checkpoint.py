@@ -159,8 +159,8 @@ def _open_model(source: Source, adapter: str | None = None) -> Checkpoint:
     if MANIFEST_KEY in config:
         raise AmxError(f"{source.name} is exported already: name the checkpoint that it came from")
     architecture = read_architecture(config)
-    family, tensors = families()[architecture.family], {}
-    stored = open_tensors(source, "model")
+    family, stored = families()[architecture.family], open_tensors(source, "model")
+    tensors: dict[str, Tensor] = {}
     for name, tensor in without_adapters(stored).items():
         tensors |= tensor.split(family.names_of(name))
     _tie(tensors, architecture, config)
