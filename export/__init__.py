@@ -101,7 +101,7 @@ def write_export(
         model, base, revision, options.head_bias, base_revision, options.adapter
     )
     plan = plan_export(_source_model(checkpoint), options)
-    graph = build_model(checkpoint, plan.manifest.task, plan.add_head)
+    graph = build_model(checkpoint, plan.manifest.task, plan.add_head, plan.transformer)
     if left_over := checkpoint.left_over():
         log.warning(f"The config has no use for {len(left_over)} tensors, such as {left_over[0]}")
 
@@ -136,5 +136,6 @@ def _source_model(checkpoint: Checkpoint) -> SourceModel:
         labels_tokens=checkpoint.classifies == "token",
         token_limit=checkpoint.architecture.max_length,
         hidden=checkpoint.architecture.hidden,
+        patches=checkpoint.architecture.patches,
         logits=checkpoint.label_count if checkpoint.is_classifier else None,
     )

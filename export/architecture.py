@@ -46,11 +46,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class NormPlaces:
-    """The norms of a sublayer f, by name. It computes sum(x + output(f(input(x))))."""
+    """The norms of a sublayer f, by name. It computes sum(x + factor * output(f(input(x))))."""
 
     input: str | None = None
     output: str | None = None
     sum: str | None = None
+    factor: str | None = None  # A tensor, with a number for each channel.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,24 @@ class RelativePositions:
 
 
 @dataclass(frozen=True)
+class Patches:
+    """An image's tokens: one of its own, and then one for each patch. Sizes are [height, width]."""
+
+    size: list[int]
+    image_size: list[int]  # That which the positions were learned for.
+    processor: str  # How the name of its usual image processor starts.
+    interpolates: bool = False  # Whether the positions are resized for an image of another size.
+    classifies_mean: bool = False  # Whether its head reads the patches' mean too.
+
+    def grid(self, image_size: list[int]) -> list[int]:
+        return [side // patch for side, patch in zip(image_size, self.size, strict=True)]
+
+    def tokens(self, image_size: list[int]) -> int:
+        rows, columns = self.grid(image_size)
+        return 1 + rows * columns
+
+
+@dataclass(frozen=True)
 class Dense:
     name: str
     activation: Activation
@@ -133,6 +152,7 @@ class Architecture:
     kv_heads: int
     head_dim: int
     max_length: int  # Of a text, in tokens.
+    patches: Patches | None = None  # For images. `names.words` is then the patches' projection.
 
     token_types: int = 0
     position_pad_id: int | None = None  # Learned positions start after it, and skip such tokens.

@@ -34,7 +34,8 @@ from onnxruntime_ep_amx.stored.folder import (
 Labelled = Literal["sequence", "token"]
 RevisionOf = Callable[[str], str | None]  # From a hub name to the revision to take, if any.
 
-_BUFFERS = ("inv_freq", "position_ids", "token_type_ids")  # Older checkpoints hold these.
+# Older checkpoints hold the first three, and only pretraining on images uses the last.
+_BUFFERS = ("inv_freq", "position_ids", "token_type_ids", "mask_token")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Checkpoint:
         classes = str(self.config.get("architectures"))
         if "TokenClassification" in classes:
             return "token"
-        if "SequenceClassification" in classes or self._holds(self._head("sequence")):
+        is_named = "SequenceClassification" in classes or "ImageClassification" in classes
+        if is_named or self._holds(self._head("sequence")):
             return "sequence"
         return "token" if self._holds(self._head("token")) else None
 

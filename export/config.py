@@ -29,6 +29,12 @@ class Config:
             )
         return value
 
+    def sides(self, key: str, default: int) -> list[int]:
+        """A height and a width, or one number for both."""
+        value = self.get(key, default)
+        pair = value if isinstance(value, list) and len(value) == 2 else [value, value]
+        return [Config({key: side}).size(key) for side in pair]
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 0 < value < math.inf:

@@ -1,6 +1,5 @@
 """Another exporter's graph: what it means, by its outputs and by the files beside it."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxruntime_ep_amx.export.families import read_architecture
+from onnxruntime_ep_amx.export.metadata.labels import with_distinct_labels
 from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
 from onnxruntime_ep_amx.export.metadata.st_modules import UNIT_OUTPUT
 from onnxruntime_ep_amx.export.options import ExportOptions
@@ -40,12 +40,9 @@ def plan_foreign(model: ir.Model, home: Path, config: dict[str, Any], limit: int
     unnamed = not embeds and len(label_names(config)) != width
     if unnamed:
         config = config | {"id2label": None}
-    # ImageNet has two labels named "crane", and `optimize` has no way to give other names.
-    names = [] if embeds else label_names(config)
-    repeated = [name for name, uses in Counter(names).items() if uses > 1]
-    if repeated:
-        distinct = [f"{name} ({id})" if name in repeated else name for id, name in enumerate(names)]
-        config = config | {"id2label": dict(enumerate(distinct))}
+    renamings: list[str] = []
+    if not embeds:  # `optimize` has no way to give other names.
+        config = with_distinct_labels(config, renamings)
     source = SourceModel(
         sources=(Source(str(home), home),),
         config={"hidden_size": width} | config if embeds else config,
@@ -61,10 +58,7 @@ def plan_foreign(model: ir.Model, home: Path, config: dict[str, Any], limit: int
         plan.notices.warnings.append(
             f"no {CONFIG_FILE} names the graph's {width} labels, so they are numbered."
         )
-    if repeated:
-        plan.notices.warnings.append(
-            f"several labels are named {repeated[0]!r}, so such names now end in their ids."
-        )
+    plan.notices.warnings += renamings
     plan.extend_graph(model, output)
     return plan
 

@@ -21,11 +21,14 @@ INT64 = ir.DataType.INT64
 
 
 def build_model(
-    checkpoint: Checkpoint, name: str, add_head: Callable[["Transformer", ir.Value], None]
+    checkpoint: Checkpoint,
+    name: str,
+    add_head: Callable[["Transformer", ir.Value], None],
+    make_transformer: Callable[[GraphBuilder, Checkpoint], "Transformer"],
 ) -> ir.Model:
     """Checks the name and shape of every tensor, but reads none of the large ones."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
-    transformer = Transformer(GraphBuilder(graph), checkpoint)
+    transformer = make_transformer(GraphBuilder(graph), checkpoint)
     add_head(transformer, transformer.final_states())
     for node in graph:
         node.metadata_props.clear()  # The builder's notes would be most of the file.
@@ -39,6 +42,9 @@ class Transformer:
         self.builder, self.op, self.modules = builder, builder.op, Modules(builder, checkpoint)
         self.checkpoint, self.model = checkpoint, checkpoint.architecture
         self.names = self.model.names
+        self.add_inputs()
+
+    def add_inputs(self) -> None:
         self.words = self.modules.parameter(
             f"{self.names.words}.weight", self.model.vocab_size, self.model.embedding_width
         )
@@ -102,6 +108,8 @@ class Transformer:
     ) -> ir.Value:
         norm = partial(self.modules.norm, scope=scope)
         y = norm(function(norm(x, norms.input), scope), norms.output)
+        if norms.factor:
+            y = self.op.Mul(y, self.modules.parameter(scope + norms.factor, self.model.hidden))
         return norm(self.op.Add(x, y), norms.sum)
 
     def mlp(self, x: ir.Value, scope: str) -> ir.Value:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import onnx_ir as ir
+from onnxscript import GraphBuilder
 
 from onnxruntime_ep_amx._native import MAX_RUN_TOKENS
+from onnxruntime_ep_amx.export.checkpoint import Checkpoint
 from onnxruntime_ep_amx.export.graph import Transformer
 from onnxruntime_ep_amx.export.metadata.sentence_transformers import SentenceTransformersConfig
 from onnxruntime_ep_amx.export.metadata.source_model import Notices, SourceModel
@@ -57,7 +59,15 @@ class TaskExport(ABC):
         given = ("labels", "problem_type", "template", "truncation_side", "head_bias", "adapter")
         self.overrides = {key: value for key in given if (value := getattr(options, key))}
         self.manifest = Manifest(task=name, causal=model.causal, overrides=self.overrides)
+        self.read(st)
 
+    def read(self, st: SentenceTransformersConfig | None) -> None:
+        model = self.model
+        if model.patches:
+            raise AmxError(
+                f"{model.name} takes images: use ImageClassifier or ImageEmbedder, whose tasks are "
+                "classify_image and embed_image"
+            )
         self.st = st = st if st and self.follows(st) else None
         if st:
             st.check(self.st_model_type, self.notices)
@@ -88,6 +98,9 @@ class TaskExport(ABC):
 
     @abstractmethod
     def describe_output(self) -> str: ...
+
+    def transformer(self, builder: GraphBuilder, checkpoint: Checkpoint) -> Transformer:
+        return Transformer(builder, checkpoint)
 
     def follows(self, st: SentenceTransformersConfig) -> bool:
         """A model that was given another head may still lie among the old one's modules."""

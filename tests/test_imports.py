@@ -14,7 +14,7 @@ PACKAGE = ROOT / "python/onnxruntime_ep_amx"
 LAYERS = [
     ["_native", "messages", "task_table", "terminal"],
     ["stored"],
-    ["text", "graph_passes"],
+    ["text", "images", "graph_passes"],
     ["running"],
     ["export", "generation"],
     ["on_demand"],

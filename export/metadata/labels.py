@@ -1,7 +1,8 @@
 """A classifier's labels: those of its own head, or tokens of a causal model's."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -9,6 +10,9 @@ from onnxruntime_ep_amx.export.metadata.source_model import Notices, SourceModel
 from onnxruntime_ep_amx.export.metadata.st_modules import Module
 from onnxruntime_ep_amx.export.options import ExportOptions
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.manifest import ScoreFunction
+
+_LABELS_SHOWN = 6
 
 
 def head_labels(
@@ -39,6 +43,25 @@ def head_labels(
             f"--problem-type multi_label_classification gives it independent scores{unnamed}."
         )
     return tuple(names)
+
+
+def with_distinct_labels(config: Mapping[str, Any], warnings: list[str]) -> dict[str, Any]:
+    """ImageNet has two labels named "crane"."""
+    stored = config.get("id2label")
+    names = {id: str(name) for id, name in stored.items()} if isinstance(stored, dict) else {}
+    if not (repeated := [name for name, uses in Counter(names.values()).items() if uses > 1]):
+        return dict(config)
+    warnings.append(
+        f"several labels are named {repeated[0]!r}, so such names now end in their ids."
+    )
+    distinct = {id: f"{name} ({id})" if name in repeated else name for id, name in names.items()}
+    return {**config, "id2label": distinct}
+
+
+def describe_labels(labels: Sequence[str], function: ScoreFunction) -> str:
+    shown = ", ".join(map(repr, labels[:_LABELS_SHOWN]))
+    more = f" and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
+    return f"{'raw logits' if function == 'identity' else function} for {shown}{more}"
 
 
 def label_token_ids(tokens: Mapping[str, str], tokenizer: Tokenizer) -> tuple[int, ...]:

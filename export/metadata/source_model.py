@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnxruntime_ep_amx.export.architecture import Patches
 from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, read_json
@@ -24,6 +25,7 @@ class SourceModel:
     hidden: int
     logits: int | None  # How many a head of its own gives. None if it has no such head.
     pooled: bool = False  # Whether a graph already gives one vector for each text.
+    patches: Patches | None = None  # Of a checkpoint that takes images.
 
     @property
     def name(self) -> str:

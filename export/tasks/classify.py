@@ -7,7 +7,12 @@ import onnx_ir as ir
 
 from onnxruntime_ep_amx.export import heads
 from onnxruntime_ep_amx.export.graph import Transformer
-from onnxruntime_ep_amx.export.metadata.labels import head_labels, label_token_ids, logit_score_ids
+from onnxruntime_ep_amx.export.metadata.labels import (
+    describe_labels,
+    head_labels,
+    label_token_ids,
+    logit_score_ids,
+)
 from onnxruntime_ep_amx.export.metadata.sentence_transformers import SentenceTransformersConfig
 from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
 from onnxruntime_ep_amx.export.metadata.st_modules import Readout, read_readout, unsupported
@@ -16,8 +21,6 @@ from onnxruntime_ep_amx.export.readout import apply_readout
 from onnxruntime_ep_amx.export.task import Evidence, TaskExport
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import ScoreFunction, pipeline_score_function
-
-_LABELS_SHOWN = 6
 
 
 class Export(TaskExport):
@@ -139,7 +142,4 @@ class Export(TaskExport):
         heads.add_output(transformer.builder, "logits", logits, "batch", len(self.labels))
 
     def describe_output(self) -> str:
-        labels, function = self.labels, self.manifest.score_function
-        shown = ", ".join(map(repr, labels[:_LABELS_SHOWN]))
-        more = f" and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
-        return f"{'raw logits' if function == 'identity' else function} for {shown}{more}"
+        return describe_labels(self.labels, self.manifest.score_function)

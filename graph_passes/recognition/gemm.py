@@ -13,6 +13,7 @@ from ..probing import Probe
 from ..rewriting import PADDED, made_by, nodes_of, operand, remove_unused, replace
 from .bias import absorb_biases
 from .movement import moved, numbered
+from .scaling import absorb_layer_scales
 
 
 def recognise_gemms(model: ir.Model, probe: Probe) -> None:
@@ -23,6 +24,7 @@ def recognise_gemms(model: ir.Model, probe: Probe) -> None:
             _recognise(probe, node)
     remove_idle_nodes(model, probe)
     absorb_biases(model, "Linear")
+    absorb_layer_scales(model)
     for linear in nodes_of(model.graph, "Linear", domain=PADDED):
         _split(linear)
     remove_unused(model)

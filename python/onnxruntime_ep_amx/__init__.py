@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from onnxruntime_ep_amx.serving.app import create_app as create_app
     from onnxruntime_ep_amx.tasks.classify import Classifier as Classifier
     from onnxruntime_ep_amx.tasks.classify import Prediction as Prediction
+    from onnxruntime_ep_amx.tasks.classify_image import ImageClassifier as ImageClassifier
     from onnxruntime_ep_amx.tasks.embed import Chunk as Chunk
     from onnxruntime_ep_amx.tasks.embed import Embedder as Embedder
+    from onnxruntime_ep_amx.tasks.embed_image import ImageEmbedder as ImageEmbedder
     from onnxruntime_ep_amx.tasks.generate import Generator as Generator
     from onnxruntime_ep_amx.tasks.rerank import Reranker as Reranker
     from onnxruntime_ep_amx.tasks.tag import Entity as Entity

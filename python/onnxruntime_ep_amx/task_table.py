@@ -22,11 +22,17 @@ class Entry(NamedTuple):
 
 
 TASKS = {
-    "classify": Entry(["Classifier", "Prediction"], "Label texts.", (TEXT, PAIR), "required"),
+    "classify": Entry(
+        ["Classifier", "Prediction"], "Label texts or images.", (TEXT, PAIR), "required"
+    ),
     "rerank": Entry(["Reranker"], "Score documents from 0 to 1, against a query.", (PAIR,)),
-    "embed": Entry(["Embedder", "Chunk"], "Turn texts into vectors.", instruction="prompt"),
+    "embed": Entry(
+        ["Embedder", "Chunk"], "Turn texts or images into vectors.", instruction="prompt"
+    ),
     "tag": Entry(
         ["TokenClassifier", "Entity"], "Find or redact the entities in texts of any length."
     ),
+    "classify_image": Entry(["ImageClassifier"], None, forms=(), command="classify"),
+    "embed_image": Entry(["ImageEmbedder"], None, forms=(), command="embed"),
     "generate": Entry(["Generator"], None),
 }

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from onnxruntime_ep_amx.cli import options
 from onnxruntime_ep_amx.cli.prompting import listed, read_text
+from onnxruntime_ep_amx.jobs.file_rows import typed_files
 from onnxruntime_ep_amx.jobs.formats import content_suffix, format_of
 from onnxruntime_ep_amx.jobs.run import Destination, run_job
 from onnxruntime_ep_amx.jobs.scoring import Scoring
@@ -50,9 +51,13 @@ def task_command(name: str) -> Callable[..., None]:
     ) -> None:
         texts, query = own["texts"], own.get("query")
         destination = Destination(output, output_format, resume, listed(keep) if keep else ())
-        _check(texts or [], query, input, destination, ray)
+        file = next(filter(_names_a_file, [*(texts or []), query or ""]), None)
+        _check(texts or [], file, input, destination, ray)
         task = tasks[_choose(names, own.get("task"), model, revision)]
         _refuse_other_flags(task, tasks, own)
+        if file and not task.SUFFIXES:
+            hint = f"To score its rows, use --input {file}"
+            log.warning(printable(f"{file} is taken as a text. {hint}"))
         scoring = Scoring.of(
             task.NAME,
             model,
@@ -64,6 +69,9 @@ def task_command(name: str) -> Callable[..., None]:
             kv_cache_mb=kv_cache_mb,
             **{key: _value(key, flag, own) for key, _, flag, _ in _flags(task)},
         )
+        if task.SUFFIXES and not input:
+            files = typed_files(texts, task.SUFFIXES)
+            return run_job(scoring, scoring.input_spec(files[0])._replace(files=files), destination)
         if not input:
             return score_typed(scoring, texts, destination)
         columns = own["column"] or []
@@ -129,7 +137,10 @@ def _all_flags(tasks: Mapping[str, type[AnyTask]]) -> Iterator[_Parameter]:
 def _choose(names: list[str], given: str | None, model: str, revision: str | None) -> str:
     if given is None:
         declared = declared_task(model, revision) if len(names) > 1 else None
-        return declared if declared in names else names[0]
+        if declared in names:
+            return declared
+        reads_text = declared not in TASKS or bool(TASKS[declared].forms)
+        return next((it for it in names if bool(TASKS[it].forms) == reads_text), names[0])
     if given not in names:
         raise AmxError(f"--task must be one of {', '.join(names)}, not {given!r}")
     return given
@@ -154,9 +165,9 @@ def _value(key: str, flag: Flag, given: dict[str, Any]) -> object:
 
 
 def _check(
-    texts: list[str], query: str | None, input: Path | None, to: Destination, ray: str | None
+    texts: list[str], file: str | None, input: Path | None, to: Destination, ray: str | None
 ) -> None:
-    file = next(filter(_names_a_file, [*texts, query or ""]), None)
+    """`file` is a text that looks like the name of one."""
     if bool(texts) == bool(input):
         hint = ", with a pattern in quotes: --input 'parts/*.csv'" if file else ""
         raise AmxError(f"Give either texts or --input FILE (- for standard input){hint}")
@@ -164,8 +175,6 @@ def _check(
         raise AmxError("--resume and --ray go with --input FILE")
     if to.format and (to.path or not to.format.is_text):
         raise AmxError("--output-format is for standard output, and is csv, tsv or jsonl")
-    if file:
-        log.warning(printable(f"{file} is taken as a text. To score its rows, use --input {file}"))
 
 
 def _names_a_file(text: str) -> bool:

@@ -40,7 +40,7 @@ def find_files(path: Path) -> dict[Path, Partition]:
             f"{path} holds files of several formats ({', '.join(formats)}): choose one with a "
             f"quoted pattern, such as --input '{files[0].parent}/*{files[0].suffix}'"
         )
-    return _partitions(sorted(files, key=_natural_order), _root(path))
+    return _partitions(sorted(files, key=natural_order), _root(path))
 
 
 def would_hold(path: Path, file: Path) -> bool:
@@ -130,5 +130,5 @@ def _format(file: Path) -> Format | None:
     return input_format(content_suffix(file))
 
 
-def _natural_order(file: Path) -> tuple[str, Path]:
+def natural_order(file: Path) -> tuple[str, Path]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file

@@ -8,6 +8,7 @@ import re
 import shutil
 import stat
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
@@ -31,6 +32,7 @@ class InputSpec(NamedTuple):
     header_line: int | None = None
     sheet: str | None = None
     is_secret: bool = False  # Whether its texts must show nowhere.
+    files: Sequence[Path] = ()  # Rows in place of a table's. Each has one cell: its name.
 
 
 class Shard:
@@ -92,15 +94,27 @@ class Shard:
         return open(self._file, "rb", closefd=isinstance(self._file, Path))
 
 
-def find_shards(path: Path) -> list[Shard]:
-    if path == STDIN or not is_data_set(path):
+class _FileList(Shard):
+    """Stands for a spec's `files`, and is never opened."""
+
+    def __init__(self) -> None:
+        self.name, self.partition, self.suffix = "the list of files", {}, ""
+        self.format = self._pipe = None
+
+
+def find_shards(spec: InputSpec) -> list[Shard]:
+    if spec.files:
+        return [_FileList()]
+    if (path := spec.path) == STDIN or not is_data_set(path):
         return [Shard(path, {})]
     return [Shard(file, partition) for file, partition in find_files(path).items()]
 
 
-def refuse_overlap(input: Path, shards: list[Shard], output: Path | None) -> None:
+def refuse_overlap(spec: InputSpec, shards: list[Shard], output: Path | None) -> None:
     """A job must not write what it reads, now or when it is resumed."""
-    name = output or "Standard output"
+    if spec.files:
+        return
+    input, name = spec.path, output or "Standard output"
     with suppress(OSError):
         written = output.stat() if output else os.fstat(sys.stdout.fileno())
         if any(not shard.is_pipe and os.path.samestat(shard.status, written) for shard in shards):

@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING
 from onnxruntime_ep_amx.jobs.backslashes import SPARK_PART, doubles_marks
 from onnxruntime_ep_amx.jobs.cells import HALF_CHARACTER, as_json, is_missing
 from onnxruntime_ep_amx.jobs.delimited import DelimitedReader
+from onnxruntime_ep_amx.jobs.file_rows import file_records
 from onnxruntime_ep_amx.jobs.formats import Format, Quoting
 from onnxruntime_ep_amx.jobs.header import HEAD_LINES, Header, find_header, plain_name
 from onnxruntime_ep_amx.jobs.input_files import InputSpec, Shard, find_shards
@@ -44,7 +45,7 @@ _PIECE = 1 << 16
 def open_table(spec: InputSpec) -> Iterator["Table"]:
     """The whole input, checked. A pipe is copied for that."""
     with ExitStack() as cleanup:
-        shards = find_shards(spec.path)
+        shards = find_shards(spec)
         shards[0].copy_pipe(cleanup)
         yield Table(spec, shards)
 
@@ -71,7 +72,9 @@ class Table:
         self._output = output
         self._conversations: dict[str, tuple[Record, Shard]] = {}  # The first under each key.
         self._piped: Iterator[Record | None] | None = None
-        if shards[0].is_pipe:
+        if spec.files:
+            self.length = len(spec.files)
+        elif shards[0].is_pipe:
             self._start_pipe()
         else:
             self._check_files_in_one_quoting()
@@ -119,6 +122,8 @@ class Table:
                 yield self._parquet_reader(shard, cleanup)
 
     def _row(self, record: Record, shard: Shard) -> Row:
+        if self.spec.files:  # A name needs no place, and must keep any bytes that are not UTF-8.
+            return Row([*record.cells.values()], record.cells, record.size, record.json)
         place = f"{self._place(record)} of {shard.name}"
         if record.may_round and record.json and self._respells_numbers(record):
             record = record._replace(cells=exact_cells(record.json))
@@ -237,6 +242,9 @@ class Table:
 
     def _records(self, shard: Shard) -> Iterator[Record]:
         with ExitStack() as cleanup:
+            if self.spec.files:
+                yield from file_records(self.spec.files, self.spec.columns[-1])
+                return
             if shard.format is Format.PARQUET:
                 reader = self._parquet_reader(shard, cleanup)
                 keys = self._add_columns(reader.names, shard)

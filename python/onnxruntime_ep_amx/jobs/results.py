@@ -1,13 +1,13 @@
 """A window's results, on their way to an output."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.jobs.rows import Row
-from onnxruntime_ep_amx.tasks.base.columns import ERROR_COLUMN, Column, Kind, Values
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
 
 
 class Scored(NamedTuple):
@@ -18,14 +18,6 @@ class Scored(NamedTuple):
     truncated: int = 0
     spelling_special: int = 0
     errors: Sequence[str] = ()  # Where and why each row failed that did.
-
-
-def without_failed(column: Column, values: Values, failed: Collection[int]) -> Values:
-    if not failed or column is ERROR_COLUMN:
-        return values
-    is_plain = isinstance(values, np.ndarray) and values.ndim == 1
-    cells = np.asarray(values).tolist() if is_plain else values
-    return [None if index in failed else cell for index, cell in enumerate(cells)]
 
 
 def short_floats(values: NDArray[np.float32]) -> list[float]:

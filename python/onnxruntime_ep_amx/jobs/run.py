@@ -45,9 +45,9 @@ def run_job(
     output = destination.path
     if destination.resume and not output:
         raise AmxError("--resume needs the job's output file, in -o")
-    shards = find_shards(spec.path)
+    shards = find_shards(spec)
     format = output_format(output) if output else destination.format
-    refuse_overlap(spec.path, shards, output)
+    refuse_overlap(spec, shards, output)
     with ExitStack() as cleanup:
         file = output and cleanup.enter_context(open_output(output, destination.resume))
         task = scoring.open()
@@ -131,7 +131,7 @@ class _Job:
     def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
         scoring, task = self.scoring, self.task
         most_tokens = sys.maxsize if task.is_windowed(scoring.options) else task.max_tokens
-        work = windows(rows, scoring.window_tokens(), most_tokens)
+        work = windows(rows, scoring.window_tokens(), most_tokens, task.least_tokens)
         if self.ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 

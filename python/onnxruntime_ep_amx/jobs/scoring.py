@@ -2,22 +2,24 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from onnxruntime_ep_amx.jobs.file_rows import input_files
 from onnxruntime_ep_amx.jobs.formats import Quoting
 from onnxruntime_ep_amx.jobs.input_files import InputSpec
-from onnxruntime_ep_amx.jobs.results import Scored, with_short_scores, without_failed
+from onnxruntime_ep_amx.jobs.results import Scored, with_short_scores
 from onnxruntime_ep_amx.jobs.rows import Row
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
 from onnxruntime_ep_amx.running.kv_cache import Keep
 from onnxruntime_ep_amx.stored.folder import OWN_FILES, StrPath
 from onnxruntime_ep_amx.tasks import load_task
+from onnxruntime_ep_amx.tasks.base.columns import without_failed
 from onnxruntime_ep_amx.tasks.base.options import Settings, TaskOptions
+from onnxruntime_ep_amx.tasks.base.rounds import one_ahead
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
 from onnxruntime_ep_amx.text.encoding import Encoded, TextError
 
@@ -74,7 +76,9 @@ class Scoring:
                 f"{query.upper()}"
             )
         lines = len(names) == 1 and not (columns or quoting or header_line)
-        return InputSpec(path, names, lines, encoding, quoting, header_line, sheet)
+        suffixes = self.task.SUFFIXES
+        files = input_files(path, suffixes) if suffixes else []
+        return InputSpec(path, names, lines, encoding, quoting, header_line, sheet, files=files)
 
     def open(self) -> AnyTask:
         return self.task.open(self.folder, self.settings)
@@ -129,11 +133,7 @@ class Scoring:
 
 
 def score_here(scoring: Scoring, task: AnyTask, windows: Iterable[list[Row]]) -> Iterator[Scored]:
-    """Tokenizes each window while the one before it runs."""
-    with ThreadPoolExecutor(1) as tokenizer:
-        started = ((rows, tokenizer.submit(scoring.encode, task, rows)) for rows in windows)
-        for current, _next in pairwise(chain(started, [None])):
-            assert current
-            rows, encoded = current
-            if rows:
-                yield scoring.score(task, rows, encoded.result())
+    """Encodes each window while the one before it runs."""
+    for rows, encoded in one_ahead(partial(scoring.encode, task), windows):
+        if rows:
+            yield scoring.score(task, rows, encoded)

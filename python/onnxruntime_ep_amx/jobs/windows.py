@@ -16,16 +16,19 @@ _PAUSE_SECONDS = 0.5
 _ROWS_AHEAD = 64
 
 
-def windows(rows: Iterable[Row | None], budget: int, max_tokens: int) -> Iterator[list[Row]]:
+def windows(
+    rows: Iterable[Row | None], budget: int, max_tokens: int, least_tokens: int = 0
+) -> Iterator[list[Row]]:
     """About `budget` tokens each. At a pause an empty window says to finish all before it."""
     window: list[Row] = []
     tokens = size = 0
+    least = max(least_tokens, _LEAST_TOKENS_PER_ROW)
     for row in rows:
         if row:
             window.append(row)
             text = row.texts[-1]
             length = len(text) if isinstance(text, str) else row.size
-            tokens += max(_LEAST_TOKENS_PER_ROW, min(length // _CHARACTERS_PER_TOKEN, max_tokens))
+            tokens += max(least, min(length // _CHARACTERS_PER_TOKEN, max_tokens))
             size += row.size
         if window and (not row or tokens >= budget or size >= MAX_ROW_CHARACTERS):
             yield window

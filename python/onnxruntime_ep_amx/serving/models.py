@@ -132,7 +132,9 @@ def _locate(argument: StrPath, revision: str | None) -> Located:
             raise AmxError(f"{source} is neither a folder nor MODEL@REVISION")
     folder = exported_folder(model, task, revision)
     name = name or (path.resolve().name if path.exists() else model)
-    return Located(name, source, folder, task or read_manifest(folder).task)
+    if (task := task or read_manifest(folder).task) in TASKS and not TASKS[task].forms:
+        raise AmxError(f"The server's routes take texts, and {source} is a model to {task}")
+    return Located(name, source, folder, task)
 
 
 def _parse(argument: StrPath) -> tuple[str | None, str | None, str]:

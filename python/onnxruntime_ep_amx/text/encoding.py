@@ -12,6 +12,9 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import Manifest
 from onnxruntime_ep_amx.task_table import TASKS
@@ -39,6 +42,7 @@ class Encoded(NamedTuple):
     type_ids: list[int] | None = None  # None where all are zero.
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
     text: str = ""  # For a task that tokenizes it later, window by window.
+    pixels: NDArray[np.uint8] | None = None  # Of an image, whose ids only count its tokens.
     error: str = ""  # Why it can have no result, for a task that goes on with the others.
 
 

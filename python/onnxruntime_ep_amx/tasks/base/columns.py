@@ -1,6 +1,6 @@
 """Results as the columns that they add to a table: a file job's, or a batch of Ray's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -44,6 +44,14 @@ def _errors(done: Computation[Any]) -> Values:
 
 # For a task whose inputs may fail one by one. A job leaves such a row's other results empty.
 ERROR_COLUMN = Column("error", Kind.TEXT, _errors)
+
+
+def without_failed(column: Column, values: Values, failed: Collection[int]) -> Values:
+    if not failed or column is ERROR_COLUMN:
+        return values
+    is_plain = isinstance(values, np.ndarray) and values.ndim == 1
+    cells = np.asarray(values).tolist() if is_plain else values
+    return [None if index in failed else cell for index, cell in enumerate(cells)]
 
 
 def truncation_column(options: TextOptions) -> list[Column]:

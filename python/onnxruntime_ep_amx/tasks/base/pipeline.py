@@ -13,7 +13,15 @@ from onnxruntime_ep_amx.on_demand import full_name, is_on_hub
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.stored.changes import Fingerprint, fingerprint
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, StrPath
-from onnxruntime_ep_amx.tasks.base.columns import Kind, find_kind, named_apart, replaces_text
+from onnxruntime_ep_amx.tasks.base.columns import (
+    Column,
+    Kind,
+    Values,
+    find_kind,
+    named_apart,
+    replaces_text,
+    without_failed,
+)
 from onnxruntime_ep_amx.tasks.base.options import Settings, TaskOptions
 from onnxruntime_ep_amx.tasks.base.rounds import Computation
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
@@ -97,14 +105,14 @@ class Pipeline(Generic[TaskT]):
             names.insert(0, options.pop(f"{task.QUERY}_column", task.QUERY))
         chosen = task.OPTIONS(**options)
         columns = named_apart(task.columns(chosen), batch)
-        inputs = zip(*(listed(batch[name]) for name in names), strict=True)
+        inputs = zip(*(self._listed(batch[name]) for name in names), strict=True)
         done = self._compute(inputs, chosen, in_job=True)
         if replaces_text(columns):
             batch = {name: cells for name, cells in batch.items() if name != names[-1]}
         if (at := find_kind(columns, Kind.ROW)) is not None:
             rows = np.array(columns.pop(at).values(done), int)  # They count only within the batch.
             batch = {name: np.asarray(cells)[rows] for name, cells in batch.items()}
-        added = ((column.name, column.values(done)) for column in columns)
+        added = ((column.name, _batch_values(column, done)) for column in columns)
         return {
             **batch,
             **{name: np.fromiter(it, object) if isinstance(it, list) else it for name, it in added},
@@ -145,6 +153,10 @@ class Pipeline(Generic[TaskT]):
         export = fingerprint(folder / CONFIG_FILE)
         return _Opened(self.TASK.open(folder, self._settings), os.getpid(), folder, export)
 
+    @staticmethod
+    def _listed(items: Any) -> Iterable[Any]:
+        return listed(items)
+
     def _gives(self) -> str:
         return f"{len(self.labels)} labels" if self.labels else f"{self._task.width} dimensions"
 
@@ -165,6 +177,13 @@ class Pipeline(Generic[TaskT]):
                 self._said_in_job.add(kind)
                 log.warning(f"In one batch, and maybe in later ones: {warning}")
         return self._task.compute(encoded, options)
+
+
+def _batch_values(column: Column, done: Computation[Any]) -> Values:
+    """Floats keep their type from batch to batch, and so their filling where an input failed."""
+    values = column.values(done)
+    are_floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    return values if are_floats else without_failed(column, values, done.usage.errors)
 
 
 def listed(items: Iterable[Any]) -> list[Any]:

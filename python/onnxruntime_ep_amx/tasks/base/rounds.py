@@ -5,7 +5,9 @@ serves a call, which runs them at once, and the server, where they wait their tu
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any, Generic, TypeVar
 
 from onnxruntime_ep_amx.running.batching import TOKEN_BUDGET
@@ -13,6 +15,7 @@ from onnxruntime_ep_amx.running.model import Outputs
 from onnxruntime_ep_amx.text.encoding import Encoded
 
 Item = TypeVar("Item")
+Prepared = TypeVar("Prepared")
 ResultsT = TypeVar("ResultsT")
 Rounds = Generator[Sequence[Encoded], Outputs, ResultsT]
 
@@ -42,6 +45,18 @@ class Computation(Generic[ResultsT]):
             return None
         self.usage.tokens += sum(len(row.ids) for row in rows)
         return rows
+
+
+def one_ahead(
+    prepare: Callable[[Item], Prepared], items: Iterable[Item]
+) -> Iterator[tuple[Item, Prepared]]:
+    """A thread prepares each item while the caller works on the one before it."""
+    with ThreadPoolExecutor(1) as thread:
+        started = ((item, thread.submit(prepare, item)) for item in items)
+        for current, _next in pairwise(chain(started, [None])):
+            assert current
+            item, prepared = current
+            yield item, prepared.result()
 
 
 def in_rounds(items: Iterable[Item], row_of: Callable[[Item], Encoded]) -> Iterator[list[Item]]:

@@ -36,8 +36,10 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     OUTPUT: ClassVar[Output] = LOGITS
     COLUMN: ClassVar[str] = "text"  # The usual name of an input's last text,
     QUERY: ClassVar[str | None] = None  # and of one before it, which many inputs may share.
+    SUFFIXES: ClassVar[tuple[str, ...]] = ()  # If an input is a file: which to take from a folder.
 
     labels: Sequence[str] = ()
+    least_tokens = 0  # What an input has, however short its spelling in a table.
     extra_tokens = 0  # About how many `run` computes for each row, beside the row's own.
     change_since_job_2: str | None = None  # Why jobs with an older record got other results.
 

@@ -148,7 +148,10 @@ def load_classifier(files: Files, tokenizer: Any, labels: int, head_bias: bool) 
 
 
 def load_token_classifier(files: Files, labels: int) -> Any:
-    kind = transformers.AutoModelForTokenClassification
+    return load_with_head(transformers.AutoModelForTokenClassification, files, labels)
+
+
+def load_with_head(kind: Any, files: Files, labels: int) -> Any:
     if files.adapter is None:
         return _load(kind, files.model, complete=True)
     network = _load(kind, files.model, num_labels=labels, ignore_mismatched_sizes=True)
@@ -158,6 +161,16 @@ def load_token_classifier(files: Files, labels: int) -> Any:
 def load_causal(files: Files) -> Any:
     network = _load(transformers.AutoModelForCausalLM, files.model, complete=not files.adapter)
     return _adapt(network, files.adapter) if files.adapter else network
+
+
+def load_image_trunk(files: Files) -> Any:
+    """An adapter fits only the class that it was trained on, which PEFT notes."""
+    if files.adapter is None:
+        return _load(transformers.AutoModel, files.model)
+    if "ImageClassification" not in str(_adapter_options(files.adapter).get("auto_mapping")):
+        return _adapt(_load(transformers.AutoModel, files.model), files.adapter)
+    network = _load(transformers.AutoModelForImageClassification, files.model)
+    return _adapt(network, files.adapter).base_model
 
 
 def load_adapted_trunk(model: Path, adapter: Path) -> Any:

@@ -61,7 +61,14 @@ class Reference:
                 f"Cannot load the checkpoint {source}; name it with --checkpoint. {error}"
             ) from error
         self.name, self.tokenizer, self._scoring = library.name, library.tokenizer, scoring
+        self._instruction: str | None = None
+        self._template: str | None = None
+        self._seen: list[int] = []
+        if self.tokenizer is not None:
+            self._prepare_for_texts(overrides)
 
+    def _prepare_for_texts(self, overrides: Overrides) -> None:
+        library = self._library
         library.max_tokens = min(
             overrides.get("max_tokens", library.max_tokens), library.token_limit
         )
@@ -69,16 +76,15 @@ class Reference:
             self.tokenizer.truncation_side = overrides["truncation_side"]
         self._formatter = Formatter(self.tokenizer, library.max_tokens)
 
-        given = scoring.options.instruction
+        given = self._scoring.options.instruction
         self._instruction = overrides.get("default_instruction") if given is None else given
-        self._template: str | None = overrides.get("template")
+        self._template = overrides.get("template")
         for_queries = library.instructs_only_queries and "{instruction}" in (self._template or "")
         if for_queries and given is None:
             self._template = None
         if self._template:
             library.take_texts_as_they_are()
 
-        self._seen: list[int] = []
         library.network.get_input_embeddings().register_forward_pre_hook(self._record)
 
     def run(self, texts: Sequence[Any]) -> Result:
@@ -96,7 +102,7 @@ class Reference:
         return Result(library.ids or self._seen, np.asarray(scores, np.float32), library.answer)
 
     def _format(self, items: Sequence[Any]) -> Formatted:
-        if self._library.lays_out_messages:
+        if self._library.lays_out_messages or self.tokenizer is None:
             return Formatted(list(items))
         texts = [item if isinstance(item, str) else self._chat(item) for item in items]
         if self._template:

@@ -17,7 +17,8 @@ from onnxruntime_ep_amx.jobs.scoring import Scoring
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import read_manifest
-from onnxruntime_ep_amx.text.encoding import special_tokens_warning
+from onnxruntime_ep_amx.terminal import printable
+from onnxruntime_ep_amx.text.encoding import Encoded, special_tokens_warning
 from onnxruntime_ep_amx.tools.verify import INSTALL_HINT
 from onnxruntime_ep_amx.tools.verify.report import print_report
 
@@ -48,6 +49,7 @@ def verify(
     task = scoring.open()
     labels = kind.label_names(task) if label_column else None
     sample = _sample(scoring, spec, label_column, rows or kind.ROWS)
+    sample = _without_failed(sample, scoring.encode(task, list(sample.values())))
     true_labels = _true_labels(labels, sample) if labels else None
     comparison = kind(scoring, task, sample, checkpoint)
     log.info(f"Running {len(sample):,} rows in both models")
@@ -95,6 +97,15 @@ def _sample(
     if not sample:
         raise AmxError("The input has no text to compare on")
     return sample
+
+
+def _without_failed(sample: dict[int, Row], encoded: list[Encoded]) -> dict[int, Row]:
+    errors = {number: row.error for number, row in zip(sample, encoded, strict=True) if row.error}
+    for number, error in errors.items():
+        log.warning(printable(f"Row {number} is left out: {error}"))
+    if len(errors) == len(sample):
+        raise AmxError("The input has no row that can be compared")
+    return {number: row for number, row in sample.items() if number not in errors}
 
 
 def _true_labels(labels: Sequence[str], rows: dict[int, Row]) -> list[int]:

@@ -105,7 +105,7 @@ class LabelTokens(Library):
         logits = self.network(torch.tensor([ids]), logits_to_keep=1).logits[0, -1, self._ids]
         if self._reranks and len(logits) == 2:
             logits = logits.diff()
-        return _apply_problem_type(logits, self._problem_type)
+        return apply_problem_type(logits, self._problem_type)
 
 
 class SpelledLabels(Library):
@@ -170,11 +170,11 @@ class CrossEncoder(SentenceTransformersLibrary):
             scores = activation(model(features)["scores"])
         scores = scores.flatten()
         if self._problem_type or (len(scores) > 1 and isinstance(activation, torch.nn.Identity)):
-            scores = _apply_problem_type(scores, self._problem_type)
+            scores = apply_problem_type(scores, self._problem_type)
         return scores[-1:] if self._reranks else scores
 
 
-def _apply_problem_type(logits: Any, problem_type: str | None) -> Any:
+def apply_problem_type(logits: Any, problem_type: str | None) -> Any:
     if problem_type == "regression":
         return logits
     independent = len(logits) == 1 or problem_type == "multi_label_classification"
