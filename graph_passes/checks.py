@@ -10,11 +10,13 @@ from onnxruntime_ep_amx.stored.onnx_files import INLINE_BELOW_BYTES
 
 from .constants import Array, reader, stored
 from .inputs import ATTENDED, Inputs, Text, find_inputs
-from .preparation.contrib import CONTRIB, UNOFFICIAL, lower_contrib
+from .preparation.contrib import UNOFFICIAL, lower_contrib
+from .preparation.quantized_activations import dequantize_activations
+from .preparation.quantized_weights import dequantize_weights
 from .preparation.standardize import standardize
 from .probing import compile_part
 from .report import Report
-from .rewriting import nodes_of
+from .rewriting import CONTRIB, nodes_of
 
 WHOLE_ROWS = ("11", "1" * 13, "1" * 14, "1" * 75)
 # A graph need only make sense of the padding that its kind of model is trained with.
@@ -50,21 +52,28 @@ def check_valid(model: ir.Model) -> None:
 
 
 def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -> dict[str, float]:
-    """Each output's relative L2 distance from the original's, which is computed in float32."""
+    """Each output's relative L2 distance from the original's, which is computed in float32.
+
+    ONNX Runtime decodes its quantized weights. Its activations are clipped, but not rounded.
+    """
     standardize(original)
+    dequantize_activations(original, saturate=True)
     graph = original.graph
     lowered = original.clone()
+    dequantize_weights(lowered)
     lower_contrib(lowered)
     inputs = find_inputs(lowered.graph)
     run_original = compile_part(graph, graph.outputs)
     names = [str(output.name) for output in graph.outputs]
     pairs: dict[str, list[Array]] = {name: [] for name in names}
+    # This operator takes padding at the end only, and leaves its results there unspecified.
+    by_lengths = bool(nodes_of(graph, "GroupQueryAttention", domain=CONTRIB))
     # One row at a time: ONNX Runtime cannot run PyTorch's opset 23 graphs on more.
-    for row in _rows(inputs, report):
+    for row in _rows(inputs, report, by_lengths):
         given = inputs.feeds(row)
         feeds = {value.name: array for value, array in given.items()}
         computed = attended = np.array([[kind in ATTENDED for kind in row]])
-        if report.shows_padding:  # All but the places that may repeat another.
+        if report.shows_padding and not by_lengths:  # All but the places that may repeat another.
             computed = attended | (given[inputs.main] != report.pad_id)
         originals = run_original({value: feeds[value.name] for value in graph.inputs})
         for name, expected, actual in zip(names, originals, fused.run(names, feeds), strict=True):
@@ -76,11 +85,11 @@ def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -
     return {name: _distance(*np.concatenate(pairs[name], axis=1)) for name in names}
 
 
-def _rows(inputs: Inputs, report: Report) -> list[str]:
+def _rows(inputs: Inputs, report: Report, by_lengths: bool) -> list[str]:
     if not isinstance(inputs, Text):
         return list(WHOLE_ROWS[:2])
     reads_the_end = report.causal or any(kind.startswith("last") for kind in report.pooling)
-    padded = PADDED_BEFORE_THE_END if reads_the_end else PADDED_AT_THE_END
+    padded = PADDED_BEFORE_THE_END if reads_the_end and not by_lengths else PADDED_AT_THE_END
     # Given positions advance by up to two a token.
     longest = (report.max_length - 1) // 2 if inputs.positions else report.max_length
     return [row[:longest] for row in WHOLE_ROWS] + [row for row in padded if len(row) <= longest]

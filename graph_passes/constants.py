@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from .quantized import Quantized, QuantizedTensor, stacked
 from .rewriting import made_by, operand
 
 Array = NDArray[Any]
@@ -21,6 +22,23 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
         value = operand(node)
     tensor = value.const_value
     return tensor if tensor is not None and tensor.dtype.is_floating_point() else None
+
+
+def is_transposed(matrix: ir.Value) -> bool:
+    """Whether a weight is the transpose of its initializer."""
+    node = matrix.producer()
+    if not node:
+        return False
+    swaps = node.op_type == "Transpose" and node.attributes.get_ints("perm", [1, 0])[0] == 1
+    return is_transposed(operand(node)) != swaps
+
+
+def quantized(matrix: ir.Value, transpose: bool = False) -> Quantized | None:
+    """The codes of a weight or of its transpose, if it was stored with scales for those rows."""
+    tensor = stored(matrix)
+    if not isinstance(tensor, QuantizedTensor):
+        return None
+    return tensor.matrix if is_transposed(matrix) == transpose else tensor.matrix.transposed()
 
 
 def is_weight(value: ir.Value, rank: int) -> bool:
@@ -82,8 +100,18 @@ def add_vector(graph: ir.Graph, name: str, weight: ir.Value) -> ir.Value:
     return add_constant(graph, name, reader(weight)().astype(np.float32))
 
 
+def add_matrix(graph: ir.Graph, name: str, weight: ir.Value, transpose: bool) -> ir.Value:
+    if codes := quantized(weight, transpose):
+        return add_constant(graph, name, QuantizedTensor(codes))
+    read, shape = reader(weight), dims(weight)[:: -1 if transpose else 1]
+    return add_lazy(graph, name, shape, (lambda: read().T) if transpose else read)
+
+
 def add_rows(graph: ir.Graph, name: str, *parts: tuple[ir.Value, Array | slice]) -> ir.Value:
     """Chosen rows of several matrices or vectors, one after the other."""
+    coded = [(x, rows) for weight, rows in parts if (x := quantized(weight)) and x.is_by_row]
+    if len(coded) == len(parts):
+        return add_constant(graph, name, QuantizedTensor(stacked(coded)))
     readers = [(reader(weight), rows) for weight, rows in parts]
     count = sum(len(np.arange(dims(weight)[0])[rows]) for weight, rows in parts)
     shape = count, *dims(parts[0][0])[1:]

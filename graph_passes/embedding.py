@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from .building import Before
-from .constants import Array, add_lazy, dims, reader
+from .constants import Array, add_lazy, dims, quantized, reader
 from .inputs import lookups, table_rows
 from .operators import add_operator
+from .quantized import Quantized
 from .rewriting import DOMAIN, operand, replace
 
 ROWS_AT_ONCE = 4096
@@ -21,6 +22,9 @@ def narrow_embeddings(model: ir.Model) -> None:
             tied = add_operator(lookup, "Embedding", tokens=operand(lookup, 1), weights=table)
             replace(lookup.outputs[0], tied.outputs[0])
             continue
+        if (codes := quantized(table)) and table_rows(lookup) >= FEWEST_ROWS:
+            replace(lookup.outputs[0], _decoded_rows(lookup, codes))
+            continue
         read = reader(table)
         dtype = _narrowest(read()) if table_rows(lookup) >= FEWEST_ROWS else ir.DataType.FLOAT
         op = Before(lookup)
@@ -29,6 +33,19 @@ def narrow_embeddings(model: ir.Model) -> None:
         if dtype != ir.DataType.FLOAT:
             rows = op.Cast(rows, to=ir.DataType.FLOAT)
         replace(lookup.outputs[0], rows)
+
+
+def _decoded_rows(lookup: ir.Node, table: Quantized) -> ir.Value:
+    op, index = Before(lookup), operand(lookup, 1)
+    sample = table.codes()
+    dtype, (_, groups, size) = ir.DataType.from_numpy(sample.dtype), sample.shape
+    codes = add_lazy(op.graph, "embedding", sample.shape, table.codes, dtype)
+    zeros, scales = (
+        op.Gather(x, index) if len(x) > 1 else x[0] for x in (table.zeros, table.scales)
+    )
+    values = op.Mul(op.Sub(op.Cast(op.Gather(codes, index), to=ir.DataType.FLOAT), zeros), scales)
+    rows = op.Reshape(values, [0] * (len(dims(lookup.outputs[0])) - 1) + [groups * size])
+    return rows if groups * size == table.shape[1] else op.Slice(rows, [0], [table.shape[1]], [-1])
 
 
 def _narrowest(table: Array) -> ir.DataType:

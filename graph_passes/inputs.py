@@ -6,7 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from .constants import Array, dims, is_weight, scalar, stored
+from .constants import Array, dims, is_transposed, is_weight, scalar, stored
 from .rewriting import NotFusable, ancestors, made_by, nodes_of, operand
 
 Feeds = dict[ir.Value, Array]
@@ -107,7 +107,7 @@ def is_lookup(node: ir.Node) -> bool:
 def table_rows(lookup: ir.Node) -> int:
     table = stored(operand(lookup))
     assert table is not None
-    return table.shape.numpy()[0]
+    return table.shape.numpy()[is_transposed(operand(lookup))]
 
 
 def _text(graph: ir.Graph) -> Text:

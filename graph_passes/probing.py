@@ -38,7 +38,8 @@ def compile_part(
     fed = [value for value in needed if value in given or value.is_graph_input()]
     constants = {value: value.const_value for value in needed if value.const_value is not None}
     # Weights are fed where they lie, so that they are neither copied nor limited to 2 GB.
-    weights = {v: t for v, t in constants.items() if t.size >= FEED_FROM_ELEMENTS}
+    large = {v: t for v, t in constants.items() if t.size >= FEED_FROM_ELEMENTS}
+    weights = {v: t for v, t in large.items() if t.dtype.bitwidth >= 8}  # numpy packs no nibbles.
     nodes = [n for n in graph if any(v in needed and v not in given for v in n.outputs)]
     part = onnx.helper.make_graph(
         [ir.to_proto(node) for node in nodes],

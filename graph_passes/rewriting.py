@@ -14,6 +14,7 @@ DOMAIN: str = _native.DOMAIN
 # Between recognition and unpadding, our operators are in this domain. They then take
 # [batch, length, channels] and plain matrices, and lack the inputs that PackTokens gives.
 PADDED = f"{DOMAIN}.padded"
+CONTRIB = "com.microsoft"  # ONNX Runtime's own operators.
 
 ELEMENTWISE = {
     *("Abs", "Add", "Cast", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Gelu"),
@@ -96,6 +97,11 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
     return value
+
+
+def given(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional operand."""
+    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def ancestors(values: Iterable[ir.Value], stop_at: Collection[ir.Value] = ()) -> set[ir.Value]:

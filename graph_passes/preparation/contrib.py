@@ -8,9 +8,18 @@ import onnx_ir as ir
 from .. import building
 from ..building import Before
 from ..constants import dims
-from ..rewriting import NotFusable, made_by, nodes_of, operand, remove_unused, replace
+from ..rewriting import (
+    CONTRIB,
+    NotFusable,
+    given,
+    made_by,
+    nodes_of,
+    operand,
+    remove_unused,
+    replace,
+)
+from .contrib_decoders import group_query_attention, rotary_embedding
 
-CONTRIB = "com.microsoft"
 # ONNX Runtime has these in the standard domain, at opsets where ONNX does not.
 UNOFFICIAL = ("SimplifiedLayerNormalization", "LayerNormalization")
 # Transpositions of any rank, which is not known yet.
@@ -47,14 +56,6 @@ def finish_transposes(graph: ir.Graph) -> None:
             replace(node.outputs[0], Before(node).Transpose(operand(node), perm=order))
 
 
-def _input(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def _plus(op: Before, x: ir.Value, term: ir.Value | None) -> ir.Value:
-    return op.Add(x, term) if term else x
-
-
 def _rms_norm(op: Before, node: ir.Node) -> Results:
     if node.attributes.get_int("axis", -1) != -1:
         raise NotFusable("it normalises over several axes", node.outputs[0])
@@ -65,10 +66,10 @@ def _rms_norm(op: Before, node: ir.Node) -> Results:
 def _skip_norm(op: Before, node: ir.Node) -> Results:
     centred = node.op_type == "SkipLayerNormalization"
     x, skip, gain = (operand(node, index) for index in range(3))
-    total = op.Add(_plus(op, x, _input(node, 4 if centred else 3)), skip)
+    total = op.Add(op.plus(x, given(node, 4 if centred else 3)), skip)
     epsilon = node.attributes.get_float("epsilon", 1e-12)
     if centred:
-        normed = op.LayerNormalization(total, gain, _input(node, 3), epsilon=epsilon)
+        normed = op.LayerNormalization(total, gain, given(node, 3), epsilon=epsilon)
     else:
         normed = building.rms_norm(op, total, gain, epsilon)
     return normed, None, None, total
@@ -76,38 +77,34 @@ def _skip_norm(op: Before, node: ir.Node) -> Results:
 
 def _embed_norm(op: Before, node: ir.Node) -> Results:
     ids, types, words, places, kinds, gain, bias, mask, positions = (
-        _input(node, index) for index in range(9)
+        given(node, index) for index in range(9)
     )
-    total = _plus(op, op.Gather(words, ids), op.Gather(kinds, types) if types else None)
-    total = op.Add(total, op.Gather(places, positions or _columns(op, operand(node))))
+    total = op.plus(op.Gather(words, ids), op.Gather(kinds, types) if types else None)
+    total = op.Add(total, op.Gather(places, positions or building.columns(op, operand(node))))
     epsilon = node.attributes.get_float("epsilon", 1e-12)
     lengths = op.ReduceSum(mask, [1], keepdims=0) if mask else None
     return op.LayerNormalization(total, gain, bias, epsilon=epsilon), lengths, total
 
 
-def _columns(op: Before, x: ir.Value) -> ir.Value:
-    return op.Range(0, op.Gather(op.Shape(x), 1), 1)
-
-
 def _attention(op: Before, node: ir.Node) -> Results:
-    if _input(node, 4) or node.attributes.get_int("do_rotary"):
+    if given(node, 4) or node.attributes.get_int("do_rotary"):
         raise NotFusable(f"its {CONTRIB}:Attention has a cache or rotates", node.outputs[0])
-    projected = _plus(op, op.MatMul(operand(node), operand(node, 1)), _input(node, 2))
+    projected = op.plus(op.MatMul(operand(node), operand(node, 1)), given(node, 2))
     if sizes := node.attributes.get_ints("qkv_hidden_sizes"):
         qkv = op.several(3, "Split", projected, list(sizes), axis=-1)
     else:
         qkv = op.several(3, "Split", projected, axis=-1, num_outputs=3)
-    return [_attend(op, node, qkv, _input(node, 3), _input(node, 5))]
+    return [_attend(op, node, qkv, given(node, 3), given(node, 5))]
 
 
 def _multi_head_attention(op: Before, node: ir.Node) -> Results:
-    if _input(node, 6) or not _input(node, 2):
+    if given(node, 6) or not given(node, 2):
         raise NotFusable(f"its {CONTRIB}:MultiHeadAttention has a cache or packed inputs")
     qkv = [operand(node, index) for index in range(3)]
-    if bias := _input(node, 3):
+    if bias := given(node, 3):
         biases = op.several(3, "Split", bias, num_outputs=3)
         qkv = [op.Add(x, part) for x, part in zip(qkv, biases, strict=True)]
-    return [_attend(op, node, qkv, _input(node, 4), _input(node, 5))]
+    return [_attend(op, node, qkv, given(node, 4), given(node, 5))]
 
 
 def _attend(
@@ -115,9 +112,8 @@ def _attend(
 ) -> ir.Value:
     split = [0, 0, node.attributes.get_int("num_heads"), -1]
     q, k, v = (op.Transpose(op.Reshape(x, split), perm=[0, 2, 1, 3]) for x in qkv)
-    head_dim = op.Cast(op.Gather(op.Shape(q), 3), to=ir.DataType.FLOAT)
-    scale = node.attributes.get_float("scale") or op.Reciprocal(op.Sqrt(head_dim))
-    scores = _plus(op, op.Mul(op.MatMul(q, op.Transpose(k, perm=[0, 1, 3, 2])), scale), bias)
+    scale = node.attributes.get_float("scale")
+    scores = op.plus(building.scaled_scores(op, q, k, scale), bias)
     hidden = node.attributes.get_float("mask_filter_value", -1e4)
     if mask:
         # The optimizer sums the mask to lengths, which say the same only of padding at the end.
@@ -127,15 +123,14 @@ def _attend(
         seen = op.Reshape(op.Cast(mask, to=ir.DataType.BOOL), shape)
         scores = op.Add(scores, op.Where(seen, 0.0, hidden))
     if node.attributes.get_int("unidirectional", 0):
-        columns = _columns(op, qkv[0])
+        columns = building.columns(op, qkv[0])
         earlier = op.LessOrEqual(columns, op.Unsqueeze(columns, [1]))
         scores = op.Where(earlier, scores, np.finfo(np.float32).min)
-    heads = op.MatMul(op.Softmax(scores), v)
-    return op.Reshape(op.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, -1])
+    return building.weighted_values(op, scores, v)
 
 
 def _biased(activation: Callable[[Before, ir.Value], ir.Value]) -> Callable[..., Results]:
-    return lambda op, node: [activation(op, _plus(op, operand(node), _input(node, 1)))]
+    return lambda op, node: [activation(op, op.plus(operand(node), given(node, 1)))]
 
 
 def _quick_gelu(op: Before, node: ir.Node) -> Results:
@@ -168,8 +163,10 @@ LOWERINGS: dict[str, Callable[[Before, ir.Node], Results]] = {
     "FusedGemm": _activated_gemm,
     "FusedMatMul": _scaled_matmul,
     "Gelu": _biased(building.gelu),
+    "GroupQueryAttention": group_query_attention,
     "MultiHeadAttention": _multi_head_attention,
     "QuickGelu": _quick_gelu,
+    "RotaryEmbedding": rotary_embedding,
     "SimplifiedLayerNormalization": _rms_norm,
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,

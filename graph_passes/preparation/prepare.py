@@ -11,6 +11,8 @@ from .idle_nodes import remove_idle_nodes
 from .length_limit import longest_row
 from .logits_mask import lift_logits_mask
 from .opset import raise_opset
+from .quantized_activations import dequantize_activations
+from .quantized_weights import dequantize_weights
 from .shapes import trace_shapes
 from .standardize import merge_duplicates, standardize
 
@@ -19,6 +21,8 @@ def prepare(model: ir.Model, max_length: int) -> Probe:
     graph = model.graph
     standardize(model)
     raise_opset(model)
+    dequantize_activations(model)
+    dequantize_weights(model)
     lower_contrib(model)
     logits_mask = lift_logits_mask(model)
     inputs = find_inputs(graph)

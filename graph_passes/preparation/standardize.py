@@ -8,7 +8,6 @@ from ..building import Before
 from ..rewriting import DOMAIN, NotFusable, replace
 
 NARROW_FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
-QUANTIZED = ("DequantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulNBits")
 OLDEST_OPSET = 11
 
 
@@ -21,8 +20,6 @@ def standardize(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.domain == DOMAIN:
             raise NotFusable("it is fused already")
-        if node.op_type in QUANTIZED:
-            raise NotFusable("it is quantized: give its float graph, and ask for int8 weights")
         if node.op_type in ("Loop", "Scan", "SequenceMap"):
             raise NotFusable("it has a loop", node.outputs[0])
         for value in node.outputs:
@@ -51,6 +48,8 @@ def _widen(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.op_type == "Cast" and node.attributes.get_int("to") in NARROW_FLOATS:
             node.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+        if node.attributes.get_int("output_dtype") in NARROW_FLOATS:  # Of DequantizeLinear.
+            del node.attributes["output_dtype"]
         fill = node.attributes.get_tensor("value") if node.op_type == "ConstantOfShape" else None
         if fill is not None and fill.dtype in NARROW_FLOATS:
             node.attributes.add(ir.AttrTensor("value", ir.tensor(fill.numpy().astype(np.float32))))

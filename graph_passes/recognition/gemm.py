@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..building import Before
-from ..constants import add_lazy, dims, is_weight, reader
+from ..constants import add_matrix, dims, is_weight
 from ..inputs import Text
 from ..joining import joined
 from ..operators import add_operator, required
@@ -37,11 +37,8 @@ def _recognise(probe: Probe, node: ir.Node) -> None:
         x = operand(flat) if dims(operand(flat))[-1] == dims(x)[-1] else x
     if not (probe.is_per_token(x) or probe.is_per_row(x)):
         return
-    read, width = reader(weights), dims(result)[-1]
-    is_by_output = node.attributes.get_int("transB", 0)
-    rows = _tied_table(probe, weights) or add_lazy(
-        probe.graph, "weights", (width, dims(x)[-1]), read if is_by_output else lambda: read().T
-    )
+    width, transpose = dims(result)[-1], not node.attributes.get_int("transB", 0)
+    rows = _tied_table(probe, weights) or add_matrix(probe.graph, "weights", weights, transpose)
     (y,) = add_operator(node, "Linear", PADDED, x=x, weights=rows).outputs
     y.dtype, y.shape = ir.DataType.FLOAT, ir.Shape([*dims(x)[:-1], width])
     op = Before(node)

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers import fusion_options, optimizer
 from sentence_transformers import SentenceTransformer
 
@@ -282,12 +281,6 @@ def test_vit(tmp_path):
         for result, single, expected in zip(results, alone, model(images).values(), strict=False):
             assert relative_error(result, expected.numpy()) < KERNEL_TOLERANCE
             assert relative_error(single, result[3:4]) < KERNEL_TOLERANCE
-
-
-def test_a_quantized_graph_is_refused_by_name(optimum, tmp_path):
-    quantize_dynamic(optimum / "bert" / "graph" / "model.onnx", tmp_path / "model.onnx")
-    with pytest.raises(NotFusable, match="it is quantized"):
-        fuse(load_model(tmp_path / "model.onnx"))
 
 
 def test_the_hubs_onnx_folder(tmp_path):
