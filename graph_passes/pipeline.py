@@ -41,6 +41,7 @@ def fuse(
     prefix: Sequence[int] = (),
     max_length: int = DEFAULT_MAX_LENGTH,
     keep_output_types: bool = False,
+    keep_vocabulary: bool = False,
     pad_id: int | None = None,
     zero_padding: bool = False,
 ) -> Report:
@@ -48,6 +49,7 @@ def fuse(
 
     `prefix` holds the ids that most rows will start with, and `max_length` is the longest row that
     the model takes. Outputs of 16-bit floats become float32, unless `keep_output_types` is set.
+    A logit for each token of the vocabulary is refused, unless `keep_vocabulary` is set.
     Outputs for each place hold the original's results at padding too, unless `zero_padding` is
     set. Of a row's places with `pad_id`, only the first is computed.
     On NotFusable, discard the model.
@@ -71,7 +73,7 @@ def fuse(
 
     pooling = remove_padding(model, probe, attention, prefix, pad_id)
 
-    fuse_head(model, probe)
+    fuse_head(model, probe, keep_vocabulary)
     fuse_mlp(model)
     fuse_residual(model)
     fuse_input_norm(model)

@@ -12,7 +12,7 @@ from ..rewriting import DOMAIN, NotFusable, ancestors, nodes_of, remove_unused, 
 MOST_LABELS = 128
 
 
-def fuse_head(model: ir.Model, probe: Probe) -> None:
+def fuse_head(model: ir.Model, probe: Probe, keep_vocabulary: bool) -> None:
     if probe.marks:  # A whole vocabulary is far too wide for float32.
         return
     graph = model.graph
@@ -32,6 +32,8 @@ def fuse_head(model: ir.Model, probe: Probe) -> None:
         if result in layers and not is_pooled:
             continue
         if isinstance(probe.inputs, Text) and width == probe.inputs.vocab_size:
+            if keep_vocabulary:
+                continue
             raise NotFusable(
                 "it is a language model, with a logit for each token of its vocabulary: export "
                 "its checkpoint with `ort-amx export --label` to classify, or with --task generate"

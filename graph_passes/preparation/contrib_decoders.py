@@ -11,11 +11,9 @@ from ..rewriting import NotFusable, ancestors, given, made_by, operand
 from .rotary_cache import frequencies_of
 
 # Any other input or attribute of GroupQueryAttention changes what it computes, unless it is off.
-KNOWN_INPUTS = {0, 1, 2, 5, 6, 7, 8, 9, 10, 14, 15}
-KNOWN_ATTRIBUTES = {
-    *("causal", "do_rotary", "kv_num_heads", "local_window_size", "num_heads", "qk_norm_epsilon"),
-    "scale",
-}
+KNOWN_INPUTS = {0, 1, 2, 5, 6, 7, 8, 9, 10}
+SIZES = {"num_heads", "kv_num_heads", "local_window_size"}
+KNOWN_ATTRIBUTES = {*SIZES, "causal", "do_rotary", "scale"}
 OFF = (0, -1, "NONE")
 
 
@@ -40,11 +38,6 @@ def group_query_attention(op: Before, node: ir.Node) -> Sequence[ir.Value]:
         packed = op.Reshape(operand(node), [0, 0, sum(counts), -1])
         q, k, v = op.several(3, "Split", packed, counts, axis=2)
 
-    epsilon = attributes.get_float("qk_norm_epsilon", 1e-6)
-    q, k = (
-        building.rms_norm(op, x, gain, epsilon) if gain else x
-        for x, gain in ((q, given(node, 14)), (k, given(node, 15)))
-    )
     if attributes.get_int("do_rotary"):
         positions = given(node, 9) or op.Unsqueeze(building.columns(op, mask), [0])
         q, k = (_rotated(op, x, positions, operand(node, 7), operand(node, 8)) for x in (q, k))

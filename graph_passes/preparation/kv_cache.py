@@ -3,18 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_amx.stored.onnx_files import cache_of
+
 from ..building import Before
 from ..recognition.scores import HIDDEN
 from ..rewriting import CONTRIB, NotFusable, given, nodes_of, operand, remove_unused, replace
-
-
-def cache_of(graph: ir.Graph) -> tuple[list[ir.Value], list[ir.Value]]:
-    """Its inputs and its outputs, as [batch, heads, length, channels] and by the usual names."""
-    past, present = (
-        [x for x in values if str(x.name).startswith(prefix) and len(x.shape or ()) == 4]
-        for values, prefix in ((graph.inputs, "past"), (graph.outputs, "present"))
-    )
-    return past, present
 
 
 def remove_cache(model: ir.Model) -> bool:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -44,7 +43,7 @@ def _fit(cos: Array, sin: Array) -> Array:
 
 
 def _explains(frequencies: Array, stretch: float, cos: Array, sin: Array) -> bool:
-    rounding = 1e-5 + 2 * float(ml_dtypes.finfo(cos.dtype).eps)
+    rounding = 1e-5 + 2 * ir.DataType.from_numpy(cos.dtype).eps
     for start in range(0, len(cos), _POSITIONS_AT_ONCE):
         rows = slice(start, start + _POSITIONS_AT_ONCE)
         angles = np.arange(len(cos))[rows, None] * frequencies

@@ -54,8 +54,8 @@ def _widen(graph: ir.Graph) -> None:
         if fill is not None and fill.dtype in NARROW_FLOATS:
             node.attributes.add(ir.AttrTensor("value", ir.tensor(fill.numpy().astype(np.float32))))
         for value in node.outputs:
-            if value.dtype in NARROW_FLOATS:
-                value.dtype = ir.DataType.FLOAT
+            if value.dtype in NARROW_FLOATS:  # A new type, as a clone shares the original's.
+                value.type = ir.TensorType(ir.DataType.FLOAT)
     for value in graph.initializers.values():
         tensor = value.const_value
         assert tensor is not None

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 
+from onnxruntime_ep_amx.messages import log
 from onnxruntime_ep_amx.running.runtime import selected_isa
 from onnxruntime_ep_amx.running.sessions import warn_once
 from tests.dropin.models import NAMES, batch, ours
@@ -21,10 +22,14 @@ class Outputs(torch.nn.Module):
 
 
 @pytest.fixture(scope="session")
-def prepared(tmp_path_factory):
-    """A folder with `bert.onnx`, and a cache that holds its fused graph."""
+def outruns_portable():
     if selected_isa() == "portable":
         pytest.skip("the portable back end is left to stock ONNX Runtime")
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory, outruns_portable):
+    """A folder with `bert.onnx`, and a cache that holds its fused graph."""
     folder = tmp_path_factory.mktemp("dropin")
     path, axes = folder / "bert.onnx", {0: "batch_size", 1: "sequence_length"}
     with pytest.warns():  # That this exporter is the older one.
@@ -61,4 +66,8 @@ def bert(prepared, tmp_path, monkeypatch):
 def notices(caplog):
     """A function that gives the warnings so far."""
     warn_once.cache_clear()
-    return lambda: [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+    return lambda: [
+        record.message
+        for record in caplog.records
+        if record.levelno >= logging.WARNING and record.name == log.name
+    ]

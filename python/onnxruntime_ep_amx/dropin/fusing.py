@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxruntime_ep_amx.export.writing import fuse_and_save
 from onnxruntime_ep_amx.graph_passes import NotFusable, Report
 from onnxruntime_ep_amx.graph_passes.checks import check_valid
+from onnxruntime_ep_amx.graph_passes.preparation.kv_cache import remove_cache
 from onnxruntime_ep_amx.messages import RunError
 from onnxruntime_ep_amx.stored.onnx_files import load_model
 
@@ -24,12 +25,14 @@ def write_fused(original: Original, folder: Path, pad_id: int | None) -> dict[st
         model = ir.from_proto(onnx.load_model_from_string(original.graph_bytes()))
     try:
         check_valid(model)
+        remove_cache(model)
         report = fuse_and_save(
             model,
             folder,
             is_foreign=True,
             after_fusing=partial(_keep_signature, model.graph),
             keep_output_types=True,
+            keep_vocabulary=True,
             pad_id=pad_id,
         )
     except (MemoryError, OSError, RunError):

@@ -21,6 +21,7 @@ class Outline(NamedTuple):
     external_files: list[str]
     is_fused: bool
     has_attention: bool
+    has_cache: bool
     has_overridable_weights: bool
     lacks_padding: bool  # Where an earlier release's `optimize` has left zeros.
 
@@ -70,7 +71,7 @@ class Original:
         import onnx
         import onnx_ir as ir
 
-        from onnxruntime_ep_amx.stored.onnx_files import external_files
+        from onnxruntime_ep_amx.stored.onnx_files import cache_of, external_files
 
         from .outdated import lacks_padding
 
@@ -83,6 +84,7 @@ class Original:
             external_files=external_files(model),
             is_fused=any(node.domain == _native.DOMAIN for node in nodes),
             has_attention=any(node.op_type.endswith(("Softmax", "Attention")) for node in nodes),
+            has_cache=any(cache_of(graph)),
             # Before IR version 4, every initializer had to be listed as an input.
             has_overridable_weights=model.ir_version >= 4
             and any(value.is_initializer() for value in graph.inputs),

@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.running.sessions import log_notices, warn_once
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE, READOUT_FILE
 
+from .empty_cache import EmptyCacheRuns
 from .entries import fused_graph
 from .fallback import Fallback, RecordingBinding
 from .options import (
@@ -54,6 +55,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         # Private names are mangled, as `accelerate` mixes this class into other libraries' own.
         self.__given = (path_or_bytes, sess_options, kwargs)
         self.__fallback: Fallback | None = None
+        self.__empty_cache: EmptyCacheRuns | None = None
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         name = os.fsdecode(path_or_bytes) if is_path else "A model given as bytes"
         if is_path and Path(name).name in (MODEL_FILE, READOUT_FILE):
@@ -90,13 +92,16 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 )
             return
         try:
-            self.__open_fused(fused_graph(original, name))
+            graph = fused_graph(original, name)
+            if original.outline.has_cache:
+                self.__open_both(graph, name)
+            else:
+                self.__open_fused(graph)
+                self.__fallback = Fallback(name, original, copy_of(options))
+                log.info(f"{name} runs fused.")
+            return
         except Exception as error:
             reason = str(error)
-        else:
-            self.__fallback = Fallback(name, original, copy_of(options))
-            log.info(f"{name} runs fused.")
-            return
         if self.__open_on_provider(reason):
             warn_once(f"{name} runs on {PROVIDER}, unfused: {reason}")
         else:
@@ -106,6 +111,18 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             )
 
     def __open_fused(self, model: str | bytes | os.PathLike[str]) -> None:
+        super().__init__(model, **self.__fused_settings())
+
+    def __open_both(self, graph: Path, name: str) -> None:
+        """This session is the original's, so that whatever touches its cache is as without us."""
+        model, options, keywords = self.__given
+        fused = Stock(graph, **self.__fused_settings())
+        make_fork_safe(fused)
+        super().__init__(model, copy_of(options), [CPU], **keywords)
+        self.__empty_cache = EmptyCacheRuns(name, fused, self)
+        log.info(f"{name} runs fused where its key-value cache is empty, and is not read.")
+
+    def __fused_settings(self) -> dict[str, Any]:
         _, given, keywords = self.__given
         options = copy_of(given)
         options.enable_mem_pattern = False  # Our shapes depend on the data, not only on its shape.
@@ -116,7 +133,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         else:  # As fast, and the process is left without a provider that nobody asked for.
             options.register_custom_ops_library(get_library_path())
             providers = [CPU]
-        super().__init__(model, options, providers, **keywords | {"enable_fallback": False})
+        return keywords | {
+            "sess_options": options,
+            "providers": providers,
+            "enable_fallback": False,
+        }
 
     def __open_on_provider(self, reason: str) -> bool:
         """Whether the provider took any node. If it took none, this is a stock session."""
@@ -140,6 +161,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         InferenceSession.__init__(self, model, options, providers, provider_options, **keywords)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        if self.__empty_cache:
+            original = partial(Stock.run, self)
+            return self.__empty_cache.run(original, output_names, input_feed, run_options)
         return self.__run(
             lambda s: Stock.run(s, output_names, input_feed, run_options), run_options
         )

@@ -76,6 +76,15 @@ def interface(model: ir.Model) -> set[str | None]:
     return {value.name for value in (*model.graph.inputs, *model.graph.outputs)}
 
 
+def cache_of(graph: ir.Graph) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The inputs and the outputs of a key-value cache, which callers too know by their names."""
+    past, present = (
+        [x for x in values if str(x.name).startswith(prefix) and len(x.shape or ()) == 4]
+        for values, prefix in ((graph.inputs, "past"), (graph.outputs, "present"))
+    )
+    return past, present
+
+
 def find_model(source: StrPath) -> Path:
     """`source` if it is a file, else the graph in that folder or in its onnx/."""
     source = Path(source)

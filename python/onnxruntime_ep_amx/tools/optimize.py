@@ -12,6 +12,7 @@ from onnxruntime_ep_amx.export.writing import write_folder
 from onnxruntime_ep_amx.graph_passes import NotFusable, Report
 from onnxruntime_ep_amx.graph_passes.checks import check_valid
 from onnxruntime_ep_amx.graph_passes.pipeline import DEFAULT_MAX_LENGTH
+from onnxruntime_ep_amx.graph_passes.preparation.kv_cache import remove_cache
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.outdated import LAST_OUTDATED_FORMAT
 from onnxruntime_ep_amx.stored.checksums import check_weights
@@ -58,6 +59,7 @@ def optimize_model(
 
     with replacing(output_dir, sources=[path, home]) as staged, _suggesting_the_provider():
         model = load_model(path)
+        had_cache = remove_cache(model)
         given = interface(model)
         if MANIFEST_KEY in config and path == home / MODEL_FILE:
             model = load_model(whole_graph(home))
@@ -83,6 +85,11 @@ def optimize_model(
             pad_id=read_pad_id(pad_id_files(path)),
         )
     assert report
+    if had_cache:
+        log.warning(
+            "The fused model has no key-value cache: it takes no `past` inputs, and gives no "
+            "`present` outputs. amx.InferenceSession on the original keeps them."
+        )
     _warn_of_other_theta(report, config)
     if plan and report.takes_text:
         plan.manifest = manifest

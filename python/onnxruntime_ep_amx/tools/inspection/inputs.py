@@ -28,6 +28,8 @@ def _make_input(value: ir.Value, batch: int, tokens: int) -> NDArray[Any]:
         size if isinstance(size, int) and size >= 0 else length if axis else batch
         for axis, size in enumerate(value.shape)
     ]
+    if length == 0 and len(shape) == 4:
+        shape[3] = shape[3] or _head_dim(value)
     if prod(shape) > _MOST_ELEMENTS:
         raise AmxError(f"{value.name} would be too large, {shape}; try other --batch or --tokens")
     dtype = value.type.dtype
@@ -44,3 +46,9 @@ def _make_input(value: ir.Value, batch: int, tokens: int) -> NDArray[Any]:
     else:
         array = np.zeros(shape)
     return np.asarray(array, dtype.numpy())
+
+
+def _head_dim(past: ir.Value) -> int:
+    """The genai builder leaves it open, but its rotary table has a column for two channels."""
+    table = past.graph.initializers.get("cos_cache") if past.graph else None
+    return 2 * table.shape.numpy()[1] if table and table.shape else 0

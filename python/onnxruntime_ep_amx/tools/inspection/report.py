@@ -17,6 +17,7 @@ from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.onnx_files import find_model, load_model
 from onnxruntime_ep_amx.terminal import print_table, printable
 from onnxruntime_ep_amx.tools.inspection.costs import AttentionMask, Cost, total_costs
+from onnxruntime_ep_amx.tools.inspection.fusing import print_fusing
 from onnxruntime_ep_amx.tools.inspection.inputs import make_inputs
 from onnxruntime_ep_amx.tools.inspection.roofline import Roofline, measure_roofline
 from onnxruntime_ep_amx.tools.inspection.session import Placement, RecordedSession
@@ -30,6 +31,7 @@ def print_inspection(
     threads = threads or default_threads()
     graph = load_model(file).graph
     _print_signature(graph)
+    print_fusing(file)
     with (
         TemporaryDirectory() as scratch,
         closing(RecordedSession(file, threads, Path(scratch))) as session,
