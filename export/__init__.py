@@ -117,8 +117,8 @@ def write_export(
     with replacing(output_dir, sources=[each.folder for each in checkpoint.sources]) as staged:
         plan.write_tokenizer(staged)
         public = interface(graph).difference(plan.private_outputs)
-        limit = checkpoint.architecture.max_length
-        write_folder(staged, graph, plan.config, plan.manifest, public, max_length=limit)
+        fusing = {"max_length": checkpoint.architecture.max_length} | plan.fusing_options()
+        write_folder(staged, graph, plan.config, plan.manifest, public, **fusing)
     plan.log_summary()
     return ExportResult(Path(output_dir), checkpoint.sources, plan.declared_task)
 
@@ -131,6 +131,7 @@ def read_declared_task(model: StrPath, revision: str | None, base_revision: Revi
 def _source_model(checkpoint: Checkpoint) -> SourceModel:
     return SourceModel(
         sources=checkpoint.sources,
+        subfolder=checkpoint.subfolder,
         config=checkpoint.config,
         causal=checkpoint.architecture.causal,
         labels_tokens=checkpoint.classifies == "token",

@@ -141,6 +141,15 @@ class ClassificationHead:
         return [self.dense.name, self.output] if self.dense else [self.output]
 
 
+@dataclass(frozen=True)
+class MaskedHead:
+    """A masked language model's. Where the output's weights are absent, they are the words."""
+
+    dense: Dense | None
+    output: str
+    biases: tuple[str, ...]  # The modules under which the output's bias may be stored, if any.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str  # The config's model_type.
@@ -174,6 +183,7 @@ class Architecture:
 
     sequence_head: ClassificationHead
     token_head: ClassificationHead
+    masked_head: MaskedHead | None = None
     tied: bool = False  # The causal head is the table of words.
     logit_cap: float | None = None  # The causal head's logits are cap * tanh(logits / cap).
 

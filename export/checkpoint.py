@@ -17,6 +17,7 @@ from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationH
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import families, read_architecture
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
+from onnxruntime_ep_amx.export.metadata.st_router import transformer_folder
 from onnxruntime_ep_amx.export.sources import Source, locate
 from onnxruntime_ep_amx.export.task_adapters import task_adapter, without_adapters
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
@@ -45,6 +46,7 @@ class Checkpoint:
     architecture: Architecture
     tensors: dict[str, Tensor]  # By the names that Family.names_of gives.
     head_bias: bool | None = None  # Whether to apply a bias for which transformers has no place.
+    subfolder: str = "."  # Of the first source, where the config and the tensors are.
     taken: set[str] = field(default_factory=set, init=False)
 
     @property
@@ -147,7 +149,9 @@ def open_checkpoint(
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
     else:
         try:
-            checkpoint = _open_model(source, adapter)
+            subfolder = transformer_folder(source)
+            checkpoint = _open_model(source.inside(subfolder), adapter)
+            checkpoint = replace(checkpoint, sources=(source,), subfolder=subfolder)
         except AmxError:
             if not is_exported(source.folder):
                 _refuse_graph(source)

@@ -90,14 +90,18 @@ class Transformer:
         return x
 
     def positions(self) -> ir.Value:
-        """Counted from each row's first attended token. Padding stays inside the table."""
+        """Counted from each row's first attended token. Padding counts on, inside the table."""
         op, pad_id = self.op, self.model.position_pad_id
         first = op.ArgMax(op.Cast(self.attended, to=INT64), axis=1, keepdims=1)
         if pad_id is None:
-            return op.Where(self.attended, op.Sub(self.columns, first), 0)
+            return self._bounded(op.Sub(self.columns, first), self.model.max_length - 1)
         counted = op.And(op.GreaterOrEqual(self.columns, first), op.Not(op.Equal(self.ids, pad_id)))
         counts = op.CumSum(op.Cast(counted, to=INT64), 1)
-        return op.Add(op.Where(op.And(counted, self.attended), counts, 0), pad_id)
+        return op.Add(self._bounded(op.Where(counted, counts, 0), self.model.max_length), pad_id)
+
+    def _bounded(self, positions: ir.Value, last: int) -> ir.Value:
+        """Only at padding: a row that is too long must fail."""
+        return self.op.Where(self.attended, positions, self.op.Clip(positions, 0, last))
 
     def sublayer(
         self,

@@ -42,6 +42,28 @@ def classify(
     return modules.linear(x, head.output, hidden, labels, head.bias)
 
 
+def masked_logits(transformer: Transformer, x: ir.Value) -> ir.Value:
+    """A masked language model's, of the whole vocabulary at every token."""
+    model, modules, checkpoint = transformer.model, transformer.modules, transformer.checkpoint
+    if (head := model.masked_head) is None:
+        raise AmxError(f"This task needs a masked language model, and {model.family} is none")
+    width = model.embedding_width
+    if dense := head.dense:
+        x = modules.linear(x, dense.name, model.hidden, width, dense.bias)
+        x = modules.norm(modules.activation(x, dense.activation), dense.norm, width=width)
+
+    def stored(part: str, *names: str) -> str:
+        tensors = [f"{name}.{part}" for name in names]
+        return next((name for name in tensors if name in checkpoint.tensors), tensors[0])
+
+    tied = [model.names.words] if checkpoint.config.get("tie_word_embeddings", True) else []
+    weights = checkpoint.take(stored("weight", head.output, *tied), model.vocab_size, width)
+    x = transformer.op.MatMul(x, modules.constant("head.weight", weights.transposed()))
+    if not head.biases:
+        return x
+    return transformer.op.Add(x, modules.parameter(stored("bias", *head.biases), model.vocab_size))
+
+
 def label_token_logits(transformer: Transformer, states: ir.Value, ids: Sequence[int]) -> ir.Value:
     """The logits that a causal model gives to a few tokens, after each row's last."""
     if max(ids) >= transformer.model.vocab_size:

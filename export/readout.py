@@ -7,6 +7,7 @@
 # mypy: warn-return-any=False
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnxscript import GraphBuilder
@@ -33,7 +34,11 @@ def apply_readout(
         pooled = op.And(attended, op.Cast(mask, to=ir.DataType.BOOL))
     parts = [pooling.pool(builder, mode, states, attended, pooled) for mode in readout.pooling]
     x = op.Concat(*parts, axis=1) if len(parts) > 1 else parts[0]
-    for index, step in enumerate(readout.steps):
+    return apply_steps(builder, readout.steps, x)
+
+
+def apply_steps(builder: GraphBuilder, steps: Sequence[Step], x: ir.Value) -> ir.Value:
+    for index, step in enumerate(steps):
         x = _apply(builder, step, x, f"readout.{index}")
     return x
 
@@ -69,4 +74,4 @@ def _activate(builder: GraphBuilder, activation: Activation, x: ir.Value) -> ir.
 
 def unit_length(builder: GraphBuilder, x: ir.Value) -> ir.Value:
     # Not LpNormalization, which ONNX Runtime 1.24 lacks at opset 23.
-    return builder.op.Div(x, builder.op.Max(builder.op.ReduceL2(x, [1]), 1e-12))
+    return builder.op.Div(x, builder.op.Max(builder.op.ReduceL2(x, [-1]), 1e-12))

@@ -1,6 +1,6 @@
 """Where a checkpoint's files are: in a folder, or on the hub."""
 
-from collections.abc import Iterable
+import glob
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +12,13 @@ from onnxruntime_ep_amx.stored.changes import Fingerprint, fingerprint
 from onnxruntime_ep_amx.stored.folder import CONFIG_FILE, TOKENIZER_FILES, StrPath
 
 MODULE_CONFIGS = "[0-9]_*/config.json"  # Where sentence-transformers puts them.
+ROUTER_FILE = "router_config.json"
 GENERATION_FILE = "generation_config.json"
 # Enough to refuse a model before its weights are downloaded.
 _DESCRIPTIONS = [
     *(CONFIG_FILE, GENERATION_FILE, "adapter_config.json", "value_head.safetensors"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
-    *(MODULE_CONFIGS, *TOKENIZER_FILES, "vocab.txt"),
+    *(MODULE_CONFIGS, ROUTER_FILE, *TOKENIZER_FILES, "vocab.txt"),
 ]
 
 
@@ -28,22 +29,31 @@ class Source:
     commit: str | None = None  # On the hub.
     # A glob pattern for every file that an export has read here or looked for, and what it found.
     wanted: dict[str, dict[Path, Fingerprint | None]] = field(default_factory=dict, compare=False)
+    outer: "Source | None" = None  # Of which this is a subfolder.
 
     def __post_init__(self) -> None:
-        self._watch(_DESCRIPTIONS)
+        (self.download if self.outer else self._watch)(*_DESCRIPTIONS)
+
+    def inside(self, path: str) -> "Source":
+        if not Path(path).parts:
+            return self
+        return Source(f"{self.name}/{path}", self.folder / path, outer=self)
 
     def download(self, *patterns: str) -> None:
         """Comes before any file is read that `locate` does not bring."""
-        if self.commit is not None:
+        if self.outer:
+            path = glob.escape(str(self.folder.relative_to(self.outer.folder)))
+            self.outer.download(*(f"{path}/{pattern}" for pattern in patterns))
+        elif self.commit is not None:
             _snapshot(self.name, self.commit, list(patterns))
-        self._watch(patterns)
+        self._watch(*patterns)
 
     def changed_files(self) -> list[Path]:
         """Those that were written, added or deleted since they were first wanted."""
         pairs = (self._find(each).items() ^ found.items() for each, found in self.wanted.items())
         return sorted({file for different in pairs for file, _ in different})
 
-    def _watch(self, patterns: Iterable[str]) -> None:
+    def _watch(self, *patterns: str) -> None:
         for pattern in patterns:
             self.wanted.setdefault(pattern, self._find(pattern))
 

@@ -40,6 +40,7 @@ class TaskExport(ABC):
     """What a model means for one task. Making one reads all of that, and builds no graph."""
 
     classes: ClassVar[tuple[str, ...]] = ()  # How those of transformers with its head end.
+    other_classes: ClassVar[tuple[str, ...]] = ()  # The whole names of other libraries' classes.
     cuts_texts: ClassVar[bool] = True  # Or else a text that is too long is refused.
     private_outputs: ClassVar[tuple[str, ...]] = ()  # Only the task's class reads these.
     st_model_type: ClassVar[str | None] = None  # Its class in sentence-transformers.
@@ -72,10 +73,11 @@ class TaskExport(ABC):
         if st:
             st.check(self.st_model_type, self.notices)
         arguments, lowercase = (st.tokenizer_arguments, st.lowercases) if st else ({}, False)
-        self.tokenizer = read_tokenizer(model, arguments, lowercase, self.notices)
+        own = model.inside(model.subfolder)
+        self.tokenizer = read_tokenizer(own, arguments, lowercase, self.notices)
         self.read_head()
         self.read_prompt()
-        self._read_length()
+        self.read_length()
         if self.tokenizer is None:
             self.notices.warnings.append(
                 f"{model.name} has no {TOKENIZER_FILE}, so the export takes only token ids. "
@@ -111,6 +113,10 @@ class TaskExport(ABC):
 
     def extend_graph(self, model: ir.Model, output: ir.Value) -> None:  # noqa: B027
         """Adds to another exporter's graph whatever the task needs after its `output`."""
+
+    def fusing_options(self) -> dict[str, Any]:
+        """Further arguments of `graph_passes.fuse`."""
+        return {}
 
     def record(self, **fields: Any) -> None:
         self.manifest = replace(self.manifest, **fields)
@@ -154,7 +160,7 @@ class TaskExport(ABC):
             split_special_tokens=tokenizer.split_special_tokens,
         )
 
-    def _read_length(self) -> None:
+    def read_length(self) -> None:
         tokenizer, chosen = self.tokenizer, self.options.max_tokens
         limit = min(self.model.token_limit, MAX_RUN_TOKENS)
         stated = tokenizer.max_length if tokenizer and self.cuts_texts else None

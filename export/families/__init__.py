@@ -59,10 +59,14 @@ def _model_type(config: Config) -> str:
     return next(owners, str(config.get("model_type")))
 
 
-def _endings() -> list[str]:
+def _tasks() -> list[Any]:
     from onnxruntime_ep_amx.export.tasks import tasks  # Which build on the families.
 
-    return [*_PRETRAINING_CLASSES, *(it for task in tasks().values() for it in task.classes)]
+    return list(tasks().values())
+
+
+def _endings() -> list[str]:
+    return [*_PRETRAINING_CLASSES, *(it for task in _tasks() for it in task.classes)]
 
 
 def _known_classes() -> list[str]:
@@ -71,4 +75,5 @@ def _known_classes() -> list[str]:
     # A model's text half lends its name to some of its classes only.
     starts += [start.removesuffix("Text") for start in starts]
     own = [name for family in families().values() for name in family.own_classes]
+    own += [name for task in _tasks() for name in task.other_classes]
     return [*own, *map("".join, itertools.product(starts, _endings()))]

@@ -2,11 +2,13 @@
 
 from onnxruntime_ep_amx.export.architecture import (
     ACTIVATIONS,
+    Activation,
     Architecture,
     ClassificationHead,
     Dense,
     Family,
     Layer,
+    MaskedHead,
     Names,
     Norm,
     NormPlaces,
@@ -31,9 +33,16 @@ NAMES = Names(
 )
 
 
+def masked_head(activation: Activation, norm: str = "LayerNorm") -> MaskedHead:
+    name = "cls.predictions"
+    dense = Dense(f"{name}.transform.dense", activation, norm=f"{name}.transform.{norm}")
+    return MaskedHead(dense, f"{name}.decoder", biases=(f"{name}.decoder", name))
+
+
 def describe(config: Config) -> Architecture:
     config.only(is_decoder=False, add_cross_attention=False, position_embedding_type="absolute")
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    activation = config.choice("hidden_act", ACTIVATIONS, "gelu")
     return Architecture(
         family=config.get("model_type"),
         names=NAMES,
@@ -47,12 +56,13 @@ def describe(config: Config) -> Architecture:
         token_types=config.size("type_vocab_size", 2, least=0),
         layers=[Layer()] * layer_count(config),
         norm=Norm("layer", config.positive("layer_norm_eps", 1e-12), bias=True),
-        activation=config.choice("hidden_act", ACTIVATIONS, "gelu"),
+        activation=activation,
         qkv_bias=True,
         output_bias=True,
         mlp_bias=True,
         sequence_head=ClassificationHead("classifier", "cls", Dense("pooler.dense", "tanh")),
         token_head=ClassificationHead("classifier"),
+        masked_head=masked_head(activation),
     )
 
 

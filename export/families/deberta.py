@@ -12,6 +12,7 @@ from onnxruntime_ep_amx.export.architecture import (
     Dense,
     Family,
     Integers,
+    MaskedHead,
     RelativePositions,
 )
 from onnxruntime_ep_amx.export.config import Config
@@ -68,7 +69,14 @@ def describe(config: Config) -> Architecture:
         score_divisor=base.head_dim * (1 + len(terms)),
         relative=relative_positions(config, terms, base.max_length) if relative else None,
         sequence_head=ClassificationHead("classifier", "cls", pooler),
+        masked_head=base.masked_head if config.flag("legacy", True) else _masked_head(base),
     )
+
+
+def _masked_head(base: Architecture) -> MaskedHead:
+    name = "lm_predictions.lm_head"
+    dense = Dense(f"{name}.dense", base.activation, norm=f"{name}.LayerNorm")
+    return MaskedHead(dense, NAMES.words, biases=(name,))
 
 
 def _parts(config: Config, key: str) -> list[str]:

@@ -8,6 +8,7 @@ from onnxruntime_ep_amx.export.architecture import (
     ClassificationHead,
     Dense,
     Family,
+    MaskedHead,
     NormPlaces,
     layer_count,
 )
@@ -37,12 +38,15 @@ def describe(config: Config) -> Architecture:
         "hidden_act": None,
         "layer_norm_eps": None,
     }
+    activation = config.choice("activation", ACTIVATIONS, "gelu")
+    transform = Dense("vocab_transform", activation, norm="vocab_layer_norm")
     return replace(
         bert.describe(Config({**config.stored, **as_bert})),
         names=NAMES,
         token_types=0,
-        activation=config.choice("activation", ACTIVATIONS, "gelu"),
+        activation=activation,
         sequence_head=ClassificationHead("classifier", "cls", Dense("pre_classifier", "relu")),
+        masked_head=MaskedHead(transform, "vocab_projector", biases=("vocab_projector",)),
     )
 
 

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationHead, Dense, Family
+from onnxruntime_ep_amx.export.architecture import (
+    Architecture,
+    ClassificationHead,
+    Dense,
+    Family,
+    MaskedHead,
+)
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import bert
 
@@ -14,6 +20,11 @@ NAMES = replace(
         *("discriminator_predictions", "generator_predictions", "generator_lm_head"),
         "embeddings_project",
     ),
+)
+MASKED_HEAD = MaskedHead(
+    Dense("generator_predictions.dense", "gelu", norm="generator_predictions.LayerNorm"),
+    "generator_lm_head",
+    biases=("generator_lm_head",),
 )
 
 
@@ -27,6 +38,7 @@ def describe(config: Config) -> Architecture:
         sequence_head=ClassificationHead(
             "classifier.out_proj", "cls", Dense("classifier.dense", "gelu")
         ),
+        masked_head=MASKED_HEAD,
     )
 
 

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationHead, Dense, Family
+from onnxruntime_ep_amx.export.architecture import (
+    Architecture,
+    ClassificationHead,
+    Dense,
+    Family,
+    MaskedHead,
+)
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import llama
 
@@ -27,6 +33,7 @@ def describe(config: Config) -> Architecture:
         names=NAMES,
         sequence_head=config.choice(pooling, HEADS, "late"),
         token_head=ClassificationHead("classifier"),
+        masked_head=MaskedHead(None, "lm_head", ("lm_head",) * config.flag("mlp_bias", False)),
         tied=False,
     )
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnxruntime_ep_amx.export.architecture import Architecture, Family, Layer
 from onnxruntime_ep_amx.export.config import Config
-from onnxruntime_ep_amx.export.families import bert, nomic_bert
+from onnxruntime_ep_amx.export.families import bert, nomic_bert, roberta
 from onnxruntime_ep_amx.export.rotary import Rotary, read_rotary
 
 NAMES = nomic_bert.NAMES
@@ -34,6 +34,7 @@ def describe(config: Config) -> Architecture:
         layers=[Layer(_rotary(config, head_dim))] * len(base.layers),
         gated=True,
         unbiased_up=True,
+        masked_head=roberta.MASKED_HEAD,
     )
 
 

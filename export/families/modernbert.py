@@ -9,6 +9,7 @@ from onnxruntime_ep_amx.export.architecture import (
     Dense,
     Family,
     Layer,
+    MaskedHead,
     Names,
     Norm,
     NormPlaces,
@@ -76,6 +77,7 @@ def describe(config: Config) -> Architecture:
             "classifier", config.choice("classifier_pooling", POOLINGS, "cls"), dense
         ),
         token_head=ClassificationHead("classifier", dense=dense),
+        masked_head=MaskedHead(dense, "decoder", ("decoder",) * config.flag("decoder_bias", True)),
     )
 
 

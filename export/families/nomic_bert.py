@@ -70,6 +70,7 @@ def describe(stored: Config) -> Architecture:
         qkv_bias=False,
         output_bias=False,
         mlp_bias=False,
+        masked_head=bert.masked_head(base.activation, norm="layer_norm"),
     )
 
 

@@ -7,9 +7,16 @@ from onnxruntime_ep_amx.export.architecture import (
     ClassificationHead,
     Dense,
     Family,
+    MaskedHead,
 )
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import bert
+
+MASKED_HEAD = MaskedHead(
+    Dense("lm_head.dense", "gelu", norm="lm_head.layer_norm"),
+    "lm_head.decoder",
+    biases=("lm_head.decoder", "lm_head"),
+)
 
 
 def describe(config: Config) -> Architecture:
@@ -21,6 +28,7 @@ def describe(config: Config) -> Architecture:
         sequence_head=ClassificationHead(
             "classifier.out_proj", "cls", Dense("classifier.dense", "tanh")
         ),
+        masked_head=MASKED_HEAD,
     )
 
 

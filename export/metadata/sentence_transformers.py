@@ -1,16 +1,19 @@
 """What sentence-transformers declares of a model, as its versions 2 to 6 save it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from onnxruntime_ep_amx.export.metadata.source_model import Notices, Settings, SourceModel
 from onnxruntime_ep_amx.export.metadata.st_modules import (
     MODULES_FILE,
+    SETTINGS_FILE,
     Module,
     list_modules,
     torch_class,
     unsupported,
 )
+from onnxruntime_ep_amx.export.metadata.st_router import Routes, read_routes
 from onnxruntime_ep_amx.export.sources import Source
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.manifest import ScoreFunction
@@ -22,7 +25,11 @@ _OUTPUTS = {
     "feature-extraction": "last_hidden_state",
     "sequence-classification": "logits",
     "text-generation": "logits",
+    "fill-mask": "logits",
 }
+_TRANSFORMERS = {"Transformer": "feature-extraction", "MLMTransformer": "fill-mask"}  # Their task.
+# The classes that cut queries and documents apart, and the other model types that each reads.
+_RETRIEVERS = {"SparseEncoder": (), "MultiVectorEncoder": ("ColBERT", "SentenceTransformer")}
 # Arguments that change nothing for a text that runs alone in float32.
 _IDLE_FOR_MODELS = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
 _IDLE_FOR_TEXTS = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors")
@@ -32,17 +39,21 @@ _IDLE_FOR_TEXTS = ("padding", "padding_side", "pad_to_multiple_of", "return_tens
 class SentenceTransformersConfig:
     """The settings are checked when they are used: a classifier may lie on any embedder's files."""
 
-    embeds: bool  # A SentenceTransformer, or else a CrossEncoder.
+    embeds: bool  # Or else it is a CrossEncoder.
     modules: list[Module]  # After the transformer.
     model: Settings
     transformer: Settings
     listed: bool = True  # False where modules.json is missing, and the modules were guessed.
+    routes: Routes | None = None  # The other fields tell of the one for documents.
 
     def check(self, model_type: str | None, notices: Notices) -> None:
         transformer = self.transformer
-        if self.model.get("model_type", str, model_type) != model_type:
+        readable = (model_type, *_RETRIEVERS.get(model_type or "", ()))
+        if self.model.get("model_type", str, model_type) not in readable:
             raise self.model.refusal("model_type")
         transformer.allow_only(
+            *("query_length", "document_length") * (model_type in _RETRIEVERS),
+            *("query_expansion",) * (model_type == "MultiVectorEncoder"),
             *("transformer_task", "modality_config", "module_output_name", "processing_kwargs"),
             *("max_seq_length", "do_lower_case", "unpad_inputs", "backend"),
             *("model_args", "model_kwargs", "config_args", "config_kwargs"),
@@ -51,7 +62,7 @@ class SentenceTransformersConfig:
         transformer.part("model_args", "model_kwargs").allow_only(*_IDLE_FOR_MODELS)
         transformer.part("config_args", "config_kwargs").allow_only(*_IDLE_FOR_MODELS)
         task = transformer.get("transformer_task", str, "feature-extraction")
-        if task not in _OUTPUTS:
+        if task not in _OUTPUTS or (task == "fill-mask" and model_type != "SparseEncoder"):
             raise transformer.refusal("transformer_task")
         for modality in ("text", "message"):
             call = transformer.part("modality_config").part(modality)
@@ -67,12 +78,21 @@ class SentenceTransformersConfig:
             guess = f"{first.path} applies, though there is no {MODULES_FILE} to name it."
             notices.guesses.append(guess)
 
+    def expect_task(self, task: str) -> None:
+        if (own := self.transformer.get("transformer_task", str, "feature-extraction")) != task:
+            raise AmxError(f"These modules need a transformer_task of {task}, and it is {own}")
+
+    @property
+    def call_length(self) -> int | None:
+        length: int | None = self._call_arguments().get("max_length", int)
+        return length
+
     @property
     def tokenizer_arguments(self) -> dict[str, Any]:
         arguments = dict(self.transformer.part("tokenizer_args", "processor_kwargs").values)
         if length := self.transformer.get("max_seq_length", int):
             arguments.setdefault("model_max_length", length)
-        if length := self._call_arguments().get("max_length", int):
+        if length := self.call_length:
             arguments["model_max_length"] = length
         return arguments
 
@@ -141,19 +161,24 @@ class SentenceTransformersConfig:
 def read_st_config(model: SourceModel) -> SentenceTransformersConfig | None:
     nothing = Settings(model.name, {})
     if source := model.holder(MODULES_FILE):
-        first, *modules = list_modules(source) or [Module("None", source, "")]
-        settings = Settings.read(source.folder / "config_sentence_transformers.json")
+        routes = read_routes(source)
+        listed = routes.document if routes else list_modules(source)
+        first, *modules = listed or [Module("None", source, "")]
+        settings = Settings.read(source.folder / SETTINGS_FILE)
         files = sorted(
-            source.folder.glob("sentence_*_config.json"),
+            (source.folder / model.subfolder).glob("sentence_*_config.json"),
             key=lambda file: file.name != "sentence_bert_config.json",
         )
         transformer = Settings.read(files[0]) if files else nothing
         # Jina v3's own module differs only in choosing among the checkpoint's adapters.
         is_jinas = first.kind == "custom_st.Transformer" and "lora_adaptations" in model.config
-        if not (first.kind == "Transformer" or is_jinas) or first.path not in ("", "."):
+        task = _TRANSFORMERS.get("Transformer" if is_jinas else first.kind)
+        if task is None or Path(first.path) != Path(model.subfolder):
             raise unsupported(first)
+        values = {"transformer_task": task, **transformer.values}
+        embeds = settings.values.get("model_type") != "CrossEncoder"
         return SentenceTransformersConfig(
-            settings.values.get("model_type") != "CrossEncoder", modules, settings, transformer
+            embeds, modules, settings, Settings(transformer.where, values), routes=routes
         )
     if any(model.config.get(key) for key in _CROSS_ENCODER_KEYS) and model.logits is not None:
         return SentenceTransformersConfig(False, [], nothing, nothing)

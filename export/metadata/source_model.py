@@ -1,7 +1,7 @@
 """The model that an export starts from, the settings in its files, and what is said of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ class SourceModel:
     """A checkpoint, or the files beside another exporter's graph."""
 
     sources: tuple[Source, ...]  # An adapter, and then its base.
+    subfolder: str = "."  # Of the transformer and its tokenizer.
     config: Mapping[str, Any]
     causal: bool
     labels_tokens: bool = False  # Whether its head gives logits for each token.
@@ -39,6 +40,11 @@ class SourceModel:
     def published_task(self) -> str | None:
         """That of a published model whose name it has."""
         return published_task(self.config, [source.name for source in self.sources])
+
+    def inside(self, path: str) -> "SourceModel":
+        """With the files of that subfolder."""
+        first, *bases = self.sources
+        return replace(self, sources=(first.inside(path), *bases), subfolder=".")
 
     def holder(self, *names: str) -> Source | None:
         """The first source with one of these files: an adapter's own come before its base's."""

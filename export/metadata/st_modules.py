@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.stored.folder import CONFIG_FILE
 from onnxruntime_ep_amx.stored.validation import has_type
 
 MODULES_FILE = "modules.json"
+SETTINGS_FILE = "config_sentence_transformers.json"
 UNIT_OUTPUT = "sentence_embedding"
 
 Activation = Literal["Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"]
@@ -94,19 +95,24 @@ class Readout:
         }
 
 
+def width_after(steps: Sequence[Step], width: int) -> int:
+    return [width, *(step.weight.rows for step in steps if isinstance(step, Dense))][-1]
+
+
 def list_modules(source: Source) -> list[Module]:
     file = source.folder / MODULES_FILE
     try:
         entries = [(str(e["type"]), str(e["path"])) for e in json.loads(file.read_bytes())]
     except (ValueError, TypeError, KeyError) as error:
         raise AmxError(f"{file} is not a list of modules with a type and a path") from error
-    modules = []
-    for kind, path in entries:
-        if Path(path).is_absolute() or ".." in Path(path).parts:
-            raise AmxError(f"{file} names a module outside its folder: {path}")
-        own = kind.startswith("sentence_transformers.")
-        modules.append(Module(kind.rpartition(".")[2] if own else kind, source, path))
-    return modules
+    return [named_module(kind, source, path) for kind, path in entries]
+
+
+def named_module(kind: str, source: Source, path: str) -> Module:
+    if Path(path).is_absolute() or ".." in Path(path).parts:
+        raise AmxError(f"{source.name} names a module outside its folder: {path}")
+    is_own = kind.startswith("sentence_transformers.")
+    return Module(kind.rpartition(".")[2] if is_own else kind, source, path)
 
 
 def read_readout(modules: Sequence[Module], hidden: int, output: str = UNIT_OUTPUT) -> Readout:
@@ -129,8 +135,8 @@ def read_readout(modules: Sequence[Module], hidden: int, output: str = UNIT_OUTP
             raise unsupported(module)
         options.get("module_input_name", Literal["sentence_embedding"])
         written = options.get("module_output_name", str, UNIT_OUTPUT)
-        steps.append(step := _read_step(module, options, width))
-        width = step.weight.rows if isinstance(step, Dense) else width
+        steps.append(step := read_step(module, options, width))
+        width = width_after([step], width)
     if written != output:
         raise AmxError(f"The last module's module_output_name is {written}, and must be {output}")
     return Readout(pooling, width, settings.get("include_prompt", bool, True), tuple(steps))
@@ -149,7 +155,7 @@ def torch_class(path: str) -> str:
     return path.rpartition(".")[2] if path.startswith("torch.") else path
 
 
-def _read_step(module: Module, options: Settings, width: int) -> Step:
+def read_step(module: Module, options: Settings, width: int) -> Step:
     if module.kind == "Normalize":
         return Normalize()
     if module.kind == "LayerNorm":

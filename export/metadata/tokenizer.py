@@ -31,6 +31,7 @@ class SavedTokenizer:
     tokenizer: Tokenizer
     max_length: int | None
     truncation_side: Side
+    pads_left: bool
     token_types: bool
     split_special_tokens: bool
     chat_template: str | None
@@ -80,6 +81,7 @@ def read_tokenizer(
         tokenizer,
         max_length=length and int(min(length, 2**63)),
         truncation_side=settings.get("truncation_side", Side, stored_side),
+        pads_left=settings.values.get("padding_side") == "left",
         token_types="token_type_ids" in inputs if inputs else kind not in _UNTYPED,
         split_special_tokens=settings.get("split_special_tokens", bool, False),
         chat_template=_chat_template(folder, settings),

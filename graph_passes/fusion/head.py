@@ -34,6 +34,8 @@ def fuse_head(model: ir.Model, probe: Probe, keep_vocabulary: bool) -> None:
         if isinstance(probe.inputs, Text) and width == probe.inputs.vocab_size:
             if keep_vocabulary:
                 continue
+            if not (is_pooled or will_be_pooled) and all(map(probe.is_per_row, graph.outputs)):
+                continue  # A sparse embedder, which pools the logits of all its tokens.
             raise NotFusable(
                 "it is a language model, with a logit for each token of its vocabulary: export "
                 "its checkpoint with `ort-amx export --label` to classify, or with --task generate"

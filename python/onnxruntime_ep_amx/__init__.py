@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from onnxruntime_ep_amx.tasks.embed import Chunk as Chunk
     from onnxruntime_ep_amx.tasks.embed import Embedder as Embedder
     from onnxruntime_ep_amx.tasks.embed_image import ImageEmbedder as ImageEmbedder
+    from onnxruntime_ep_amx.tasks.embed_sparse import SparseEmbedder as SparseEmbedder
+    from onnxruntime_ep_amx.tasks.embed_sparse import SparseVector as SparseVector
+    from onnxruntime_ep_amx.tasks.embed_tokens import MultiVectorEmbedder as MultiVectorEmbedder
     from onnxruntime_ep_amx.tasks.generate import Generator as Generator
     from onnxruntime_ep_amx.tasks.rerank import Reranker as Reranker
     from onnxruntime_ep_amx.tasks.tag import Entity as Entity

@@ -29,6 +29,10 @@ TASKS = {
     "embed": Entry(
         ["Embedder", "Chunk"], "Turn texts or images into vectors.", instruction="prompt"
     ),
+    "embed_sparse": Entry(
+        ["SparseEmbedder", "SparseVector"], None, instruction="prompt", command="embed"
+    ),
+    "embed_tokens": Entry(["MultiVectorEmbedder"], None, instruction="prompt", command="embed"),
     "tag": Entry(
         ["TokenClassifier", "Entity"], "Find or redact the entities in texts of any length."
     ),

@@ -278,7 +278,7 @@ def plain_embedder(bases, tmp_path_factory):
         (SETTINGS, {"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special"),
         (SETTINGS, {"processing_kwargs": {"text": {"truncation": "only_first"}}}, "truncation"),
         (SETTINGS, {"modality_config": {"text": {"method_output_name": "pooler"}}}, "pooler"),
-        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("config_sentence_transformers.json", {"model_type": "NewEncoder"}, "NewEncoder"),
         ("config_sentence_transformers.json", {"default_prompt_name": "none"}, "default_prompt"),
         ("modules.json", ("dense.Dense", "lstm.LSTM"), "module LSTM"),
         ("modules.json", ("sentence_transformers.base.modules.dense", "mine"), "mine.Dense"),

@@ -5,6 +5,8 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
+from tests.retrieval.conftest import colbert, masked, retrieving, routed  # noqa: F401
+
 MESSAGES = [{"role": "user", "content": "good"}]
 RERANK = {"query": "a", "documents": ["b", {"text": "c"}], "return_documents": True}
 EMBED = {"texts": ["a"], "input_type": "search_query", "truncate": "END"}
@@ -12,6 +14,8 @@ BODIES = {
     "/": [{"inputs": "a"}, {"query": "a", "texts": ["b"]}, {"inputs": "a", "model": "tagger"}],
     "/invocations": [{"inputs": "a", "model": "classifier", "parameters": {"top_k": 1}}],
     "/embed": [{"inputs": ["a", "b"], "normalize": None, "user": 5, "cache_salt": "a"}],
+    "/embed_sparse": [{"inputs": "a", "prompt_name": "query"}],
+    "/embed_all": [{"inputs": ["a"]}],
     "/similarity": [{"inputs": {"source_sentence": "a", "sentences": ["b"]}}],
     "/predict": [{"inputs": ["a", MESSAGES]}, {"inputs": [["a"]], "labels": ["a", "b"]}],
     "/rerank": [{"query": "a", "texts": ["b"], "return_text": True}, RERANK],
@@ -53,14 +57,15 @@ def test_it_has_every_route(server, document):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_requests_replies_and_errors_are_as_described(server, document, path):
+def test_requests_replies_and_errors_are_as_described(server, document, path, request):
+    server = request.getfixturevalue("retrieving") if path.startswith("/embed_") else server
     operation = document["paths"][path]["post"]
-    request = validator(document, operation["requestBody"])
+    taken = validator(document, operation["requestBody"])
     for body in BODIES[path]:
-        request.validate(body)
+        taken.validate(body)
         validator(document, operation["responses"]["200"]).validate(server.post(path, **body))
         for bad in ({}, body | {"unknown": 1}, body | {"model": 5}, body | {next(iter(body)): 5}):
-            assert not request.is_valid(bad) or (not bad and path.endswith("/embed"))
+            assert not taken.is_valid(bad) or (not bad and path.endswith("/embed"))
             reply = server.ask(path, bad)
             assert reply.status in (400, 422)
             validator(document, operation["responses"]["default"]).validate(reply.body)

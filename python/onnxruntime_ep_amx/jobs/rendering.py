@@ -124,6 +124,12 @@ def _spelled_cells(kind: Kind, values: Values, is_json: bool) -> Sequence[str | 
 def _spelled(kind: Kind, values: Values, is_json: bool) -> list[str]:
     if kind is Kind.VECTOR:
         return _spelled_vectors(np.asarray(values))
+    if kind is Kind.VECTORS:
+        return [f"[{', '.join(_spelled_vectors(cell))}]" for cell in values]
+    if kind is Kind.SCORES:
+        return [_spelled_vectors(cell[None])[0] for cell in values]
+    if kind is Kind.INTEGERS:
+        return [_to_json(cell.tolist()) for cell in values]
     if kind is Kind.SCORE:
         return list(map(as_json if is_json else str, short_floats(np.asarray(values, np.float32))))
     if kind is Kind.FLAG:

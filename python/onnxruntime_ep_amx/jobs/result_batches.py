@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import RunError
-from onnxruntime_ep_amx.tasks.base.columns import Column, Kind
+from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
 
 _TYPES = {
     Kind.TEXT: pa.string(),
@@ -22,6 +22,9 @@ _TYPES = {
     Kind.INTEGER: pa.int64(),
     Kind.OFFSET: pa.int64(),
     Kind.VECTOR: pa.list_(pa.float32()),
+    Kind.INTEGERS: pa.list_(pa.int32()),
+    Kind.SCORES: pa.list_(pa.float32()),
+    Kind.VECTORS: pa.list_(pa.list_(pa.float32())),
 }
 
 
@@ -34,12 +37,7 @@ class Batches:
         return bytes(self.schema.serialize())
 
     def render(self, scored: Scored) -> bytes:
-        arrays = [
-            vector_array(values)
-            if isinstance(values, np.ndarray) and values.ndim == 2
-            else pa.array(values, field.type)
-            for field, values in zip(self.schema, scored.values, strict=True)
-        ]
+        arrays = [_array(*pair) for pair in zip(self._results, scored.values, strict=True)]
         batch = pa.record_batch(arrays, self.schema)
         if not all(scored.has_text):
             has_text = np.array(scored.has_text)
@@ -93,6 +91,14 @@ def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
 def vector_array(vectors: Any) -> pa.ListArray:
     count, width = vectors.shape
     return pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * width, vectors.ravel())
+
+
+def _array(column: Column, values: Values) -> pa.Array:
+    if isinstance(values, np.ndarray) and values.ndim == 2:
+        return vector_array(values)
+    if column.kind is Kind.VECTORS:  # Arrow takes only arrays of one dimension.
+        values = [list(cell) for cell in values]
+    return pa.array(values, _type(column))
 
 
 def _type(column: Column) -> pa.DataType:

@@ -139,7 +139,7 @@ class _Job:
         else:
             log.info(f"Back end: {task.model.back_end}")
             results = score_here(scoring, task, work)
-        return reporting(results, done, self.table.length, task.max_tokens, bar=bar)
+        return reporting(results, done, self.table.length, task.cut_at(scoring.options), bar=bar)
 
     def _identity(self, format: Format) -> dict[str, Any]:
         """What must not change between a job's start and its end, besides its finished rows."""
@@ -161,7 +161,8 @@ def print_lines(lines: bytes) -> None:
 
 
 def usual_format(columns: list[Column]) -> Format:
-    return Format.JSONL if any(column.kind is Kind.VECTOR for column in columns) else Format.TSV
+    long = (Kind.VECTOR, Kind.VECTORS, Kind.SCORES)
+    return Format.JSONL if any(column.kind in long for column in columns) else Format.TSV
 
 
 def _printed_format(input: Shard, columns: list[Column]) -> Format:

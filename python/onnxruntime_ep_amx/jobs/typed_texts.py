@@ -50,7 +50,7 @@ def score_typed(scoring: Scoring, texts: list[str], destination: Destination) ->
         )
     tally = Tally()
     tally.add(scored)
-    tally.report(task.max_tokens)
+    tally.report(task.cut_at(scoring.options))
 
 
 def _table_rows(scored: Scored, kept: Iterable[str]) -> list[list[object]]:

@@ -44,6 +44,7 @@ class Output(NamedTuple):
 
     names: tuple[str, ...]  # The first that it has.
     per_token: bool = False
+    at_padding: bool = False  # Whether it is read at tokens that are not attended.
 
 
 LOGITS = Output(("logits",))
@@ -74,7 +75,7 @@ class Model:
         self.cache = KvCache(DEFAULT_MB if kv_cache_mb is None else kv_cache_mb)
         # Threads that spin on after a run start the next sooner, and halve another session's speed.
         spinning = {"session.force_spinning_stop": str(int(shares_cores))}
-        unread_padding = {"ep.amx.skip_padding": "1"}
+        unread_padding = {"ep.amx.skip_padding": str(int(not output.at_padding))}
         session_config = self.cache.session_config | spinning | unread_padding
         self._session = open_session(whole_graph(folder), threads, session_config)
         self.max_tokens = self._default_max_tokens() if max_tokens is None else max_tokens
@@ -130,6 +131,9 @@ class Model:
     def feed(self, rows: Sequence[Encoded]) -> dict[str, NDArray[Any]]:
         """The graph's inputs for one batch."""
         ids, mask = pad([row.ids for row in rows])
+        for index, row in enumerate(rows):
+            if row.unattended:
+                mask[index, len(row.ids) - row.unattended :] = 0
         feed = {"input_ids": ids, "attention_mask": mask}
         if "position_ids" in self._inputs:
             feed["position_ids"] = np.indices(ids.shape)[1]

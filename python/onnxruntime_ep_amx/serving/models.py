@@ -65,7 +65,7 @@ class ServedModel:
         self.task = kind.open(folder, kind.SETTINGS(**settings), shares_cores=shares_cores)
         self.model, self.sharing = self.task.model, Sharing(self.task)
         self._tasks = {name: self.task}
-        for other in map(load_task, TASKS.keys() - {name}):
+        for other in (load_task(it).variant(self.model.manifest) for it in TASKS.keys() - {name}):
             with suppress(AmxError):
                 other.check_export(folder, self.model.manifest, other.SETTINGS())
                 self._tasks[other.NAME] = other(self.model, other.SETTINGS())

@@ -15,7 +15,7 @@ from onnxruntime_ep_amx.serving.sharing import Layout, Owner
 from onnxruntime_ep_amx.stored.manifest import Side
 from onnxruntime_ep_amx.tasks.base.task import OptionsT, Task
 from onnxruntime_ep_amx.tasks.embed import EmbedTask
-from onnxruntime_ep_amx.tasks.rerank import RerankTask
+from onnxruntime_ep_amx.tasks.rerank import MaxSimTask, RerankOptions, RerankTask
 from onnxruntime_ep_amx.text.chat import is_conversation
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, LastQuery, TextError
 
@@ -75,6 +75,7 @@ async def run_texts(
     cutting, query = task, LastQuery()
     if (limit, side) != (task.max_tokens, task.manifest.truncation_side):
         cutting = await call.compute(task.cutting_at, limit, side)
+    limit = min(limit, cutting.cut_at(options))
     own = Owner(fields.prompt_cache_key or fields.cache_salt)
     layout = Layout(task, instruction, prompt_name)
 
@@ -116,11 +117,15 @@ async def rerank(
 
     Clients compare scores with thresholds from 0 to 1, even where a checkpoint asks for logits.
     """
-    query, task = fields.query, served.as_task(RerankTask)
+    query = fields.query
+    task: Task[RerankOptions, Floats] = served.as_task(RerankTask)
     call.expect(len(documents), task.encoder.repeats_query and query, fields.instruction)
     pairs = [[query, each] for each in documents]
-    logits = await run_texts(call, served, task, pairs, fields, raw=True)
-    scores = logits if fields.raw_scores else SCORE_FUNCTIONS["sigmoid"](logits)
+    is_raw = fields.raw_scores
+    scores = logits = await run_texts(call, served, task, pairs, fields, raw=True, mean=not is_raw)
+    if not is_raw:
+        is_cosine = isinstance(task, MaxSimTask)
+        scores = logits.clip(0, 1) if is_cosine else SCORE_FUNCTIONS["sigmoid"](logits)
     # By the logits, as the sigmoids of large ones are all 1.
     best = best_first(logits)[: fields.top_n or fields.top_k or None]
     return [(index, scores.item(index)) for index in best]

@@ -25,6 +25,7 @@ from onnxruntime_ep_amx.serving.metrics import Metrics
 from onnxruntime_ep_amx.serving.models import ServedModel, choose_model
 from onnxruntime_ep_amx.serving.reply_lane import Job, Progress, Prompt, ReplyLane
 from onnxruntime_ep_amx.serving.scheduler import Scheduler
+from onnxruntime_ep_amx.tasks.base.rounds import NUMBER_BYTES
 from onnxruntime_ep_amx.tasks.base.task import AnyTask, OptionsT, Task
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, TextError
 
@@ -37,7 +38,6 @@ _TEXTS_IN_A_TURN = 32
 _SMALL_BODY_BYTES = 1024
 # Bodies below, between and above these sizes have a thread each: none waits for a far larger.
 _BODY_SIZES = (1 << 15, 1 << 19)
-_NUMBER_BYTES = 32  # A result's number: in the arrays that it passes through, and in JSON.
 _STEP_BYTES = 448  # What a step adds to a reply, and again each token's log-probabilities.
 
 
@@ -132,7 +132,7 @@ class Call(ExitStack):
         computation, outputs = task.start(inputs, options), None
         kept = held = 0  # The bytes that are reserved for results, and for a round's outputs.
         while True:
-            if task.is_windowed(options):
+            if task.is_windowed(options) or task.DIGESTS_OUTPUTS:
                 rows = await self.compute(computation.advance, outputs)
             else:
                 rows = computation.advance(outputs)
@@ -142,7 +142,8 @@ class Call(ExitStack):
                 return computation.results
             tokens = sum(len(row.ids) + task.extra_tokens for row in rows)
             self.reserve(max(tokens - self.tokens, 0))
-            size = task.width * (4 * tokens if task.model.per_token else _NUMBER_BYTES * len(rows))
+            each = 4 if task.model.per_token or task.DIGESTS_OUTPUTS else NUMBER_BYTES
+            size = each * task.width * (tokens if task.model.per_token else len(rows))
             self.reserve_bytes(max(size - held, 0))
             outputs, held = await self._run(served, task, rows), max(size, held)
 

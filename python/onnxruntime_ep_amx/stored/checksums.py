@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.stored.changes import WatchedFile
 from onnxruntime_ep_amx.stored.folder import (
     MODEL_FILE,
     READOUT_FILE,
+    TOKEN_WEIGHTS_FILE,
     WEIGHTS_FILE,
     StrPath,
     is_exported,
@@ -23,7 +24,8 @@ from onnxruntime_ep_amx.stored.folder import (
 )
 from onnxruntime_ep_amx.stored.notes import delete_note, read_note, write_note
 
-_FILES = (MODEL_FILE, READOUT_FILE, WEIGHTS_FILE)  # The graph holds the small tensors.
+# The graph holds the small tensors.
+_FILES = (MODEL_FILE, READOUT_FILE, WEIGHTS_FILE, TOKEN_WEIGHTS_FILE)
 
 # A file system's clock moves in steps, and a second write within a step leaves no trace.
 _STEP_NS = 20 * 10**6

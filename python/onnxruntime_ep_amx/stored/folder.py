@@ -21,6 +21,7 @@ MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx_data"  # The name under which Optimum looks for it.
 # The graph with further outputs that the task classes read. Optimum would load any other *.onnx.
 READOUT_FILE = "model.onnx_readout"
+TOKEN_WEIGHTS_FILE = "token_weights.npy"  # Of a sparse embedder that needs no model for queries.
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_FILES = (
@@ -33,7 +34,14 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.model",
 )
-OWN_FILES = (MODEL_FILE, WEIGHTS_FILE, READOUT_FILE, CONFIG_FILE, *TOKENIZER_FILES)
+OWN_FILES = (
+    MODEL_FILE,
+    WEIGHTS_FILE,
+    READOUT_FILE,
+    TOKEN_WEIGHTS_FILE,
+    CONFIG_FILE,
+    *TOKENIZER_FILES,
+)
 
 StrPath = str | os.PathLike[str]
 

@@ -17,6 +17,11 @@ class Prediction(TypedDict):
     score: float
 
 
+class SparseValue(TypedDict):
+    index: int
+    value: float
+
+
 class Rank(TypedDict):
     index: int
     score: float

@@ -14,7 +14,12 @@ from onnxruntime_ep_amx.task_table import TASKS
 
 VERSION = version("onnxruntime-ep-amx")
 
-_MODEL_TYPES = {"classify": "classifier", "rerank": "reranker", "embed": "embedding"}
+_MODEL_TYPES = {
+    "classify": "classifier",
+    "rerank": "reranker",
+    "embed": "embedding",
+    "embed_sparse": "embedding",
+}
 _POOLINGS = {"lasttoken": "last_token"}
 
 
@@ -57,6 +62,8 @@ def _describe(served: ServedModel) -> replies.ModelInfo:
     details: dict[str, object] = {}
     if task.NAME == "embed":
         details["pooling"] = "+".join(_POOLINGS.get(it, it) for it in model.manifest.pooling)
+    elif task.NAME == "embed_sparse":
+        details["pooling"] = "splade"
     elif task.labels:
         details["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
         details["label2id"] = {label: index for index, label in enumerate(task.labels)}

@@ -12,10 +12,14 @@ from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS, Floats, unit_leng
 from onnxruntime_ep_amx.serving import scoring, token_ids, zero_shot
 from onnxruntime_ep_amx.serving.bodies import Fields, Many, described_as
 from onnxruntime_ep_amx.serving.limits import Refusal
+from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.routes import cohere, replies
 from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.scoring import JsonText
-from onnxruntime_ep_amx.serving.service import Call
+from onnxruntime_ep_amx.serving.service import Call, Result
+from onnxruntime_ep_amx.tasks.base.roles import RoleTask
+from onnxruntime_ep_amx.tasks.embed_sparse import SparseTask, SparseVector
+from onnxruntime_ep_amx.tasks.embed_tokens import MultiVectorTask
 from onnxruntime_ep_amx.tasks.tag import TagOptions, TagTask
 
 _ERROR_TYPES = {
@@ -40,6 +44,12 @@ class _HubFields(Fields):
 
 class Embed(_HubFields, scoring.EmbeddingFields):
     IGNORED: ClassVar = ("encoding_format",)  # huggingface_hub may send it, and reads only floats.
+    inputs: scoring.TextsOrIds
+
+
+class EmbedApart(_HubFields, scoring.TextFields):
+    """The prompt's name `query` makes the inputs queries, with a query's length and route."""
+
     inputs: scoring.TextsOrIds
 
 
@@ -84,12 +94,41 @@ def post(
 async def embed(call: Call) -> object:
     """A vector for each text, or for each list of the model's own token ids."""
     fields = Embed.parse(call.body)
-    served, texts = call.model(fields.model, ["embed"]), token_ids.listed(fields.inputs)
-    call.expect(len(texts))
-    if any(map(token_ids.is_ids, texts)):
-        from_own = partial(token_ids.from_own, served.model.tokenizer)
-        texts = await token_ids.as_texts(call, texts, from_own)
-    return await scoring.embed(call, served, texts, fields)
+    served = call.model(fields.model, ["embed"])
+    return await scoring.embed(call, served, await _texts(call, served, fields.inputs), fields)
+
+
+async def embed_sparse(call: Call) -> object:
+    """The values of each text's sparse vector, by rising index."""
+    vectors = await _embed_apart(call, SparseTask)
+    call.reserve_bytes(sum(len(vector.values) for vector in vectors) * _OBJECT_BYTES)
+
+    def values(vector: SparseVector) -> list[dict[str, Any]]:
+        pairs = zip(vector.indices.tolist(), vector.values, strict=True)
+        return [{"index": index, "value": value} for index, value in pairs]
+
+    return await call.compute(list, map(values, vectors))
+
+
+async def embed_all(call: Call) -> object:
+    """A multi-vector model's vectors for the tokens of each text."""
+    return await _embed_apart(call, MultiVectorTask)
+
+
+async def _embed_apart(call: Call, kind: type[RoleTask[Any, Result]]) -> Result:
+    fields = EmbedApart.parse(call.body)
+    served = call.model(fields.model, [kind.NAME])
+    inputs = [[text] for text in await _texts(call, served, fields.inputs)]
+    call.expect(len(inputs), fields.instruction)
+    return await scoring.run_texts(call, served, served.as_task(kind), inputs, fields)
+
+
+async def _texts(call: Call, served: ServedModel, inputs: Any) -> list[Any]:
+    call.expect(len(texts := token_ids.listed(inputs)))
+    if not any(map(token_ids.is_ids, texts)):
+        return texts
+    from_own = partial(token_ids.from_own, served.model.tokenizer)
+    return await token_ids.as_texts(call, texts, from_own)
 
 
 async def similarity(call: Call) -> object:
@@ -179,8 +218,10 @@ async def own_task(call: Call) -> object:
     if _flattened(call.body).keys() & {"labels", "candidate_labels"}:
         return await predict(call)
     name = scoring.ModelFields.parse({"model": call.body.get("model")}).model
-    served = call.model(name, ["embed", "classify", "tag"])
+    served = call.model(name, ["embed", "embed_sparse", "classify", "tag"])
     call.body["model"] = served.name
+    if "embed_sparse" in served.tasks:
+        return await embed_sparse(call)
     if "classify" in served.tasks:
         return await predict(call, always_nested=True)
     return await (tag if "tag" in served.tasks else embed)(call)
@@ -196,11 +237,14 @@ def _flattened(body: dict[str, Any]) -> dict[str, Any]:
 _PREDICTIONS = list[replies.Prediction] | list[list[replies.Prediction]]
 _RANKS = list[replies.Rank] | replies.CohereRanks
 _ENTITIES = list[replies.Entity] | list[list[replies.Entity]]
-_ANY_REPLY = replies.Vectors | list[float] | _PREDICTIONS | _RANKS | _ENTITIES
+_SPARSE = list[list[replies.SparseValue]]
+_ANY_REPLY = replies.Vectors | _SPARSE | list[float] | _PREDICTIONS | _RANKS | _ENTITIES
 _ANY_BODY = (Embed, Similarity, Predict, Rerank, cohere.CohereRerank, Tag)
 
 ROUTES = [
     post("/embed", embed, replies.Vectors, Embed),
+    post("/embed_sparse", embed_sparse, _SPARSE, EmbedApart),
+    post("/embed_all", embed_all, list[replies.Vectors], EmbedApart),
     post("/similarity", similarity, list[float], Similarity),
     post("/predict", predict, _PREDICTIONS, Predict),
     post("/rerank", rerank, _RANKS, Rerank, cohere.CohereRerank),

@@ -27,6 +27,10 @@ class Kind(Enum):
     INTEGER = auto()
     OFFSET = auto()  # A place in the input's last text.
     VECTOR = auto()
+    # In these three, each cell is an array of its own length.
+    INTEGERS = auto()
+    SCORES = auto()
+    VECTORS = auto()
     RECORDS = auto()  # A list of objects with the column's `fields`.
 
 

@@ -169,7 +169,8 @@ class Pipeline(Generic[TaskT]):
         if spelling := sum(row.spells_special for row in encoded):
             warnings["special"] = special_tokens_warning(spelling, total)
         if cut := sum(row.truncated for row in encoded):
-            warnings["cut"] = f"{cut} of {total} texts were truncated to {self.max_tokens} tokens"
+            limit = self._task.cut_at(options)
+            warnings["cut"] = f"{cut} of {total} texts were truncated to {limit} tokens"
         for kind, warning in warnings.items():
             if not in_job:
                 log.warning(warning)

@@ -19,6 +19,7 @@ Prepared = TypeVar("Prepared")
 ResultsT = TypeVar("ResultsT")
 Rounds = Generator[Sequence[Encoded], Outputs, ResultsT]
 
+NUMBER_BYTES = 32  # A result's number: in the arrays that it passes through, and in JSON.
 _ROUND_TOKENS = 8 * TOKEN_BUDGET  # So that few batches are only partly full.
 
 

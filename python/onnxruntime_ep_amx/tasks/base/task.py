@@ -34,6 +34,8 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     OPTIONS: ClassVar[type[TaskOptions]] = TaskOptions
     MODEL: ClassVar[type[Model]] = Model
     OUTPUT: ClassVar[Output] = LOGITS
+    # Whether `rounds` works through large outputs, and counts what it keeps of them in `Usage`.
+    DIGESTS_OUTPUTS: ClassVar[bool] = False
     COLUMN: ClassVar[str] = "text"  # The usual name of an input's last text,
     QUERY: ClassVar[str | None] = None  # and of one before it, which many inputs may share.
     SUFFIXES: ClassVar[tuple[str, ...]] = ()  # If an input is a file: which to take from a folder.
@@ -64,7 +66,14 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
             )
 
     @classmethod
-    def open(cls, folder: Path, settings: Settings, *, shares_cores: bool = False) -> Self:
+    def variant(cls, manifest: Manifest) -> "type[AnyTask]":
+        """The class that does this task with such a folder."""
+        return cls
+
+    @classmethod
+    def open(cls, folder: Path, settings: Settings, *, shares_cores: bool = False) -> "AnyTask":
+        if (variant := cls.variant(read_manifest(folder))) is not cls:
+            return variant.open(folder, settings, shares_cores=shares_cores)
         cls.check_export(folder, read_manifest(folder), settings)
         model = cls.MODEL(
             folder,
@@ -82,6 +91,10 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     ) -> list[Encoded]:
         """One for each input. A `TextError` says which is bad."""
         return self.encoder.encode(inputs, options.instruction, options.prompt_name, query)
+
+    def cut_at(self, options: OptionsT) -> int:
+        """The most tokens that `encode` leaves of an input."""
+        return self.max_tokens
 
     def cutting_at(self, max_tokens: int, side: Side) -> Self:
         """A copy to encode with, for a caller who wants texts cut in another way."""

@@ -52,8 +52,11 @@ class Library(ABC):
 
 
 class SentenceTransformersLibrary(Library):
-    def __init__(self, model: Any, files: Files, home_is_adapter: bool) -> None:
-        self._model, self._transformer = model, model[0]
+    def __init__(
+        self, model: Any, files: Files, home_is_adapter: bool, transformer: Any = None
+    ) -> None:
+        """The `transformer` is the model's first module, unless it is given."""
+        self._model, self._transformer = model, transformer or model[0]
         if files.adapter and not home_is_adapter:
             self._transformer.model = loading.load_adapted_trunk(files.model, files.adapter)
         if not (files.nearest("modules.json") / "modules.json").exists():

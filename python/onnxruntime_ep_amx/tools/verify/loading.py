@@ -65,7 +65,8 @@ def _linked(folder: Path, scratch: Path, but: str) -> Path:
 
 def _loadable(folder: Path, scratch: Path) -> Path:
     """The checkpoint, for transformers' copy of its own code if it names any."""
-    config = json.loads((folder / "config.json").read_bytes())
+    file = folder / "config.json"  # A Router keeps its model in a subfolder.
+    config = json.loads(file.read_bytes()) if file.exists() else {}
     if not (own := (config.get("auto_map") or {}).get("AutoConfig")):
         return folder
     if config.get("model_type") == "new":
@@ -118,11 +119,11 @@ def load_tokenizer(files: Files, **arguments: Any) -> Any:
 
 def sentence_transformers_tokenizer(files: Files) -> AbstractContextManager[Any]:
     """Within this, sentence-transformers gets the tokenizer above, and treats it as its own."""
-    return patch.object(
-        transformers.AutoProcessor,
-        "from_pretrained",
-        lambda _, **arguments: load_tokenizer(files, **arguments),
-    )
+
+    def load(_name: str, subfolder: str = "", **arguments: Any) -> Any:
+        return load_tokenizer(Files(files.model / subfolder, files.adapter), **arguments)
+
+    return patch.object(transformers.AutoProcessor, "from_pretrained", load)
 
 
 def load_classifier(files: Files, tokenizer: Any, labels: int, head_bias: bool) -> Any:
@@ -230,7 +231,8 @@ def _fetch(name: str, revision: str | None) -> Path:
             )
         )
 
-    folder = download("*.json", "*.jinja", "*.txt", f"*{_SAFETENSORS}", f"[0-9]_*/{_PICKLED}")
+    settings = ("*.json", "*.jinja", "*.txt", "artifact.metadata")
+    folder = download(*settings, f"*{_SAFETENSORS}", f"[0-9]_*/{_PICKLED}")
     return (
         folder if any(folder.glob(f"*{_SAFETENSORS}")) else download(_PICKLED, "adapter_model.bin")
     )
