@@ -23,6 +23,7 @@ target_compile_definitions(amx_settings INTERFACE
 target_compile_options(amx_settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_subdirectory(ep_plugin/kernels)
+add_subdirectory(ep_plugin/cache)
 
 if(SKBUILD)
   add_subdirectory(ep_plugin)

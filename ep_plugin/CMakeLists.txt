@@ -1,6 +1,6 @@
 file(GLOB plugin_sources CONFIGURE_DEPENDS ops/*.cc provider/*.cc)
 add_library(onnxruntime_ep_amx SHARED ${plugin_sources})
-target_link_libraries(onnxruntime_ep_amx PRIVATE amx_kernels)
+target_link_libraries(onnxruntime_ep_amx PRIVATE amx_cache amx_kernels)
 target_compile_definitions(onnxruntime_ep_amx PRIVATE AMX_VERSION="${SKBUILD_PROJECT_VERSION}")
 # Never unloaded: threads keep scratch memory, and sessions keep the operators, past any dlclose.
 target_link_options(onnxruntime_ep_amx PRIVATE -Wl,-z,nodelete -Wl,--no-undefined)

@@ -36,11 +36,7 @@ SCHEMAS = {
     name: Schema(*([Parameter(*parameter) for parameter in group] for group in groups))
     for name, *groups in _native.operator_schemas()
 }
-
-
-def graph_version(pooling: str, computes_padding: bool) -> int:
-    """The lowest that will do, so that older libraries go on running what they understand."""
-    return 4 if computes_padding else 3 if pooling == "marked" else 2
+LAYER_INPUTS = [Parameter(*parameter) for parameter in _native.LAYER_INPUTS]
 
 
 def add_operator(
@@ -63,9 +59,10 @@ def update(node: ir.Node, **arguments: Any) -> None:
         if name in attributes:
             node.attributes.add(ir.convenience.convert_attribute(name, argument))
         else:
-            index = schema.position(name)
-            node.resize_inputs(max(len(node.inputs), index + 1))
-            node.replace_input_with(index, argument)
+            values = argument if isinstance(argument, list) else [argument]
+            for index, value in enumerate(values, schema.position(name)):
+                node.resize_inputs(max(len(node.inputs), index + 1))
+                node.replace_input_with(index, value)
 
 
 def optional(node: ir.Node, name: str) -> ir.Value | None:
@@ -77,6 +74,20 @@ def required(node: ir.Node, name: str) -> ir.Value:
     value = optional(node, name)
     assert value is not None
     return value
+
+
+def layers_of(node: ir.Node) -> list[dict[str, ir.Value]]:
+    """The inputs that each layer of a Layers node has, by name."""
+    tensors = node.inputs[SCHEMAS["Layers"].position("tensors") :]
+    places = iter(node.attributes["operands"].as_ints())
+    return [
+        {
+            port.name: value
+            for port, place in zip(LAYER_INPUTS, places, strict=False)
+            if 0 <= place < len(tensors) and (value := tensors[place])
+        }
+        for _ in node.attributes["windows"].as_ints()
+    ]
 
 
 class Operands:
@@ -123,6 +134,10 @@ def _qkv_projection(node: Operands) -> Sequence[Dims]:
     return [queries, heads * head_dim], [node.rows("x"), 2 * kv_heads * head_dim]
 
 
+def _layers(node: Operands) -> Sequence[Dims]:
+    return [[node.rows("query_rows" if node.has("query_rows") else "x"), node.width("x")]]
+
+
 def _gemm(bias: str) -> Callable[[Operands], Sequence[Dims]]:
     def shapes(node: Operands) -> Sequence[Dims]:
         # Packed weights are opaque, so only another input can tell the width.
@@ -141,6 +156,7 @@ OUTPUT_SHAPES: dict[str, Callable[[Operands], Sequence[Dims]]] = {
     "PackTokens": _pack_tokens,
     "Embedding": lambda node: [[node.rows("tokens"), None]],
     "RotaryTable": _rotary_table,
+    "Layers": _layers,
     "QkvProjection": _qkv_projection,
     "Attention": _like("q"),
     "Linear": _gemm("bias"),
@@ -163,13 +179,26 @@ def register_schemas() -> None:
             for key, kind, left_out in schema.attributes
         ]
         inputs, outputs = ([*map(_formal, group)] for group in (schema.inputs, schema.outputs))
-        made = OpSchema(name, DOMAIN, OPSET, inputs=inputs, outputs=outputs, attributes=attributes)
+        any_type = ("any", ["tensor(float)", "tensor(int64)", "tensor(uint8)"], "")
+        made = OpSchema(
+            name,
+            DOMAIN,
+            OPSET,
+            inputs=inputs,
+            outputs=outputs,
+            type_constraints=[any_type] if schema.inputs[-1].type == "any" else [],
+            attributes=attributes,
+        )
         made.set_type_and_shape_inference_function(functools.partial(_infer, name))
         onnx.defs.register_schema(made)
 
 
 def _formal(parameter: Parameter) -> OpSchema.FormalParameter:
     options = OpSchema.FormalParameterOption
+    if parameter.type == "any":
+        return OpSchema.FormalParameter(
+            parameter.name, "any", param_option=options.Variadic, is_homogeneous=False
+        )
     option = options.Optional if parameter.optional else options.Single
     return OpSchema.FormalParameter(
         parameter.name, f"tensor({parameter.type})", param_option=option

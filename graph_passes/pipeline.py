@@ -15,6 +15,7 @@ from .embedding import narrow_embeddings
 from .fusion.head import fuse_head
 from .fusion.input_norm import fuse_input_norm
 from .fusion.last_layer import pool_last_layer
+from .fusion.layers import stack_layers
 from .fusion.mlp import fuse_mlp
 from .fusion.residual import fuse_residual
 from .inputs import Image, Text
@@ -86,8 +87,7 @@ def fuse(
         _cast_outputs(graph, output_types)
     common.CommonSubexpressionEliminationPass()(model)
     remove_unused(model)
-    _name_nodes(model)
-    _infer_shapes(model, probe, input_shapes, any_batch=not left)
+    _name_nodes(model)  # Weights are packed as they are written, and an error names their part.
 
     (pack,) = nodes_of(graph, "PackTokens", domain=DOMAIN)
     report = Report(
@@ -109,6 +109,9 @@ def fuse(
         rope_theta=rope_theta(graph),
         pooled_last_layer=has_pooled_last_layer(graph),
     )
+    stack_layers(model)
+    _name_nodes(model)
+    _infer_shapes(model, probe, input_shapes, any_batch=not left)
     log.info(str(report))
     for note in report.notes:
         log.warning(note)

@@ -82,7 +82,7 @@ class Probe:
     """Evaluates the side values of one graph: masks, positions, rotary tables and scales.
 
     A hidden state is computed from the embedded tokens, or from the image. Any other value is a
-    side value. `batch` and `length` are those of the sample that `dims` describes. `marks` is
+    side value. `batch` and `length` are those of the sample that `dims` describes. `logits_mask` is
     the input that says for which tokens a language model is to give logits. `computes_padding`
     says whether the fused graph may have to give results for places that are not attended.
     """
@@ -94,9 +94,9 @@ class Probe:
         batch: int,
         length: int,
         max_length: int,
-        marks: ir.Value | None = None,
+        logits_mask: ir.Value | None = None,
     ) -> None:
-        self.graph, self.inputs, self.marks = graph, inputs, marks
+        self.graph, self.inputs, self.logits_mask = graph, inputs, logits_mask
         self.batch, self.length, self.max_length = batch, length, max_length
         self.computes_padding = False
         self.constant = functools.cache(self._constant)

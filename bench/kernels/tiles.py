@@ -8,7 +8,6 @@ import itertools
 import json
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 from bench import ROOT
@@ -42,26 +41,20 @@ def build() -> Path:
     return folder / "tests/emulator/cache_model/layer"
 
 
-def count_jobs(program: Path, *arguments: object) -> dict[str, Counter[str]]:
+def count(program: Path, *arguments: object) -> dict[str, int]:
     process = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
     if process.returncode != 0:
         raise SystemExit(f"{program} failed with status {process.returncode}: {process.stderr}")
-    jobs: dict[str, Counter[str]] = {}
-    for counts in map(json.loads, process.stdout.splitlines()):
-        jobs.setdefault(counts.pop("name"), Counter()).update(counts)
-    return jobs
+    return {name: it for name, it in json.loads(process.stdout).items() if name != "name"}
 
 
-def figures(counts: Counter[str]) -> list[str]:
+def figures(counts: dict[str, int]) -> list[str]:
     multiplies = counts["multiplies"]
     ratios = {"loads": ".2f", "from_l2": ",.0f", "from_beyond": ",.0f"}
     totals = ["from_beyond", "weights", "unprefetched", "to_beyond"]
     return [
         f"{multiplies:,}",
-        *(
-            format(counts[name] / multiplies, as_) if multiplies else ""
-            for name, as_ in ratios.items()
-        ),
+        *(format(counts[name] / multiplies, as_) for name, as_ in ratios.items()),
         *(f"{counts[name] / 1e6:.1f}" for name in totals),
     ]
 
@@ -72,15 +65,12 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=["bf16", "int8"], default=["bf16"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[32, 128, 256, 512])
     parser.add_argument("--threads", type=int, nargs="+", choices=[1, 2], default=[1, 2])
-    parser.add_argument("--jobs", action="store_true", help="add a row for each job of the layer")
     options = parser.parse_args()
 
     program = build()
     for model, weights in itertools.product(options.models, options.weights):
-        rows = []
-        for threads, tokens in itertools.product(options.threads, options.tokens):
-            jobs = count_jobs(program, model, weights, tokens, threads)
-            rows.append([f"{tokens}, {threads}", *figures(sum(jobs.values(), Counter()))])
-            if options.jobs:
-                rows += [[f"- {name}", *figures(counts)] for name, counts in jobs.items()]
+        rows = [
+            [f"{tokens}, {threads}", *figures(count(program, model, weights, tokens, threads))]
+            for threads, tokens in itertools.product(options.threads, options.tokens)
+        ]
         print_table(f"One layer of {model}, {weights}", HEADER, rows)

@@ -140,7 +140,7 @@ std::pair<std::vector<double>, FloatArray> time_products(const FloatArray& array
     const PackedWeights weights = as_weights(matrix);
     require(weights.inputs == x.columns && weights.columns() == out.columns, "the shapes disagree");
     const auto start = std::chrono::steady_clock::now();
-    backend->run(LinearJob{.x = x, .weights = weights, .out = out}, {pool, tuning});
+    backend->run(LinearJob{.x = x, .linear = {weights}, .out = out}, {pool, tuning});
     seconds.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }

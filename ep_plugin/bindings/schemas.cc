@@ -14,6 +14,7 @@ namespace {
 using Fields = std::vector<std::tuple<const char*, const char*, bool>>;
 
 const char* name_of(ONNXTensorElementDataType type) {
+  if (type == kAnyType) return "any";
   return type == kFloat ? "float" : type == kInt64 ? "int64" : type == kInt32 ? "int32" : "uint8";
 }
 
@@ -42,6 +43,7 @@ auto operator_schemas() {
 void bind_schemas(pybind11::module_& module) {
   module.attr("DOMAIN") = kDomainName;
   module.attr("GRAPH_VERSION") = kGraphVersion;
+  module.attr("LAYER_INPUTS") = describe(Layers::kLayerInputs);
   module.attr("MAX_RUN_TOKENS") = kMaxRunTokens;
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("TOKEN_BITS") = kTokenBits;

@@ -10,13 +10,18 @@
 #include "kernels/kv_pages.h"
 #include "kernels/matrix.h"
 #include "kernels/packed_weights.h"
+#include "kernels/plan.h"
 
 namespace amx {
 
-// RMSNorm; none at all if there is no gain.
+// RMSNorm or, if it centres, LayerNorm; none at all if there is no gain.
 struct Norm {
   const float* gain = nullptr;
   float epsilon = 0;
+  bool centres = false;
+  const float* bias = nullptr;
+
+  bool is_given() const { return gain != nullptr; }
 };
 
 struct Heads {
@@ -30,28 +35,21 @@ struct Heads {
 
 enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
 
-// out = activation(x @ weights.T + bias) + residual
-struct LinearJob {
-  Matrix<const float> x;
-  const PackedWeights& weights;
+// A spec holds the weights and the settings of one part of a layer, and a job adds what it runs on.
+
+struct LinearSpec {
+  PackedWeights weights;
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
-  Matrix<const float> residual = {};
-  Matrix<float> out;
 };
 
-struct QkvJob {
-  Matrix<const float> x;
-  Norm norm;
-  const PackedWeights& weights;
+struct QkvSpec {
+  PackedWeights weights;
   const float* bias = nullptr;
   Heads heads;
   Norm query_norm = {};
   Norm key_norm = {};
-  Matrix<const float> rotary = {};      // no rotation if empty
-  const int64_t* query_rows = nullptr;  // [q.rows]; all rows if null
-  Matrix<float> q;
-  Matrix<float> kv;
+  Matrix<const float> rotary = {};  // a row for each token; no rotation if empty
 };
 
 // Terms of a score that depend on how far its key lies from its query. They need as many KV heads
@@ -60,58 +58,95 @@ struct RelativePositions {
   std::span<const int64_t> buckets;  // for each distance from -R to R; no terms at all if empty
   Matrix<const float> bias;          // [buckets, heads]; each of these three may be empty
   Matrix<const float> keys;          // [buckets, heads * size], which the queries meet
-  Matrix<const float> queries;       // the same, which the keys meet
+  Matrix<const float> queries;       // the same, which the keys meet; never with cached keys
+};
+
+// What padding gets if the mask hides every key from it. That depends on the number with which the
+// original graph hides a key.
+enum class Keyless : uint8_t {
+  kZeros,    // Minus infinity, with the NaN tidied away.
+  kMean,     // A number so low that it swallows the scores.
+  kSoftmax,  // One that leaves them their differences, as if there were no mask.
+};
+
+struct AttentionSpec {
+  Heads heads;
+  float scale = 1;
+  size_t window = 0;  // A key is seen if it is fewer columns away than this; always, if 0.
+  RelativePositions relative = {};
+  bool padding_sees_keys = true;
+  Keyless keyless = Keyless::kZeros;
+  KvPages pages = {};  // to which the plan refers
+};
+
+// If `up` is gated, its first half goes through the activation and multiplies the second.
+struct MlpSpec {
+  LinearSpec up;
+  LinearSpec down;
+};
+
+// Each of the two halves adds result_norm(half(norm(x))) to x. Any norm may be absent.
+struct LayerSpec {
+  Norm attention_norm;
+  QkvSpec qkv;
+  AttentionSpec attention;
+  LinearSpec output;
+  Norm attention_result_norm;
+  Norm mlp_norm;
+  MlpSpec mlp;
+  Norm mlp_result_norm;
+};
+
+// Where a job has `query_rows`, its queries are those tokens, one for each row of its result.
+
+struct LayersJob {
+  Matrix<const float> x;
+  std::span<const LayerSpec> layers;
+  bool post_norm = false;  // Whether a half adds to norm(x), as in BERT, and not to x.
+  Norm final_norm = {};
+  Plan plan;
+  const int64_t* query_rows = nullptr;  // of the last layer
+  Matrix<float> out;
+};
+
+// out = activation(x @ weights.T + bias) + residual
+struct LinearJob {
+  Matrix<const float> x;
+  LinearSpec linear;
+  Matrix<const float> residual = {};
+  Matrix<float> out;
+};
+
+struct QkvJob {
+  Matrix<const float> x;
+  Norm norm;
+  QkvSpec qkv;
+  const int64_t* query_rows = nullptr;
+  Matrix<float> q;
+  Matrix<float> kv;
 };
 
 struct AttentionJob {
   Matrix<const float> q;
   Matrix<const float> kv;
-  // The starts of rows that earlier runs computed.
-  KvPages pages = {};
-  const CachedStart* starts = nullptr;
-  const int32_t* block_table = nullptr;
-  const int32_t* parents = nullptr;     // [kv.rows]: what comes before each (kv_pages.h)
-  const int32_t* columns = nullptr;     // [kv.rows]: each one's place in its row, from 0
-  const int64_t* query_rows = nullptr;  // [q.rows]: rows of kv; all rows if null
-  // So many rows at the end of kv are padding: queries that no token sees. Their parents are as in
-  // TokenPlan. The result of one that sees no key (key_path.h) is not written.
-  size_t padding = 0;
-  bool padding_sees_keys = true;
-  Heads heads;
-  float scale = 1;
-  bool causal = true;  // If not, each row's tokens are consecutive, and none are cached.
-  size_t window = 0;   // A key is seen if it is fewer columns away than this; always, if 0.
-  RelativePositions relative = {};
+  AttentionSpec attention;
+  Plan plan;
+  const int64_t* query_rows = nullptr;
   Matrix<float> out;
-
-  size_t token_of(size_t query) const { return query_rows != nullptr ? query_rows[query] : query; }
-  bool is_padding(size_t token) const { return token >= kv.rows - padding; }
 };
 
-// out = down(activation(up(norm(x)))) + residual. If `up` is gated, its first half goes through the
-// activation and multiplies the second.
+// out = down(up(norm(x))) + residual
 struct MlpJob {
   Matrix<const float> x;
   Norm norm;
-  const PackedWeights& up;
-  const float* up_bias = nullptr;
-  Activation activation = Activation::kNone;
-  const PackedWeights& down;
-  const float* down_bias = nullptr;
+  MlpSpec mlp;
   Matrix<const float> residual = {};
   Matrix<float> out;
 };
 
-struct RmsNormJob {
+struct NormJob {
   Matrix<const float> x;
   Norm norm;
-  Matrix<float> out;
-};
-
-struct LayerNormJob {
-  Matrix<const float> x;
-  Norm norm;
-  const float* bias = nullptr;
   Matrix<float> out;
 };
 
@@ -140,18 +175,16 @@ struct Context {
 // All kernels for one instruction set. They keep no state, so any thread may call them at any time.
 class Backend {
  public:
+  virtual void run(const LayersJob& job, const Context& context) const = 0;
   virtual void run(const LinearJob& job, const Context& context) const = 0;
   virtual void run(const QkvJob& job, const Context& context) const = 0;
   virtual void run(const AttentionJob& job, const Context& context) const = 0;
   virtual void run(const MlpJob& job, const Context& context) const = 0;
-  virtual void run(const RmsNormJob& job, const Context& context) const = 0;
-  virtual void run(const LayerNormJob& job, const Context& context) const = 0;
+  virtual void run(const NormJob& job, const Context& context) const = 0;
   virtual void run(const SumTokensJob& job, const Context& context) const = 0;
   virtual void run(const HeadJob& job, const Context& context) const = 0;
 
   virtual KernelShape kernel_shape(WeightFormat format, size_t rows) const = 0;
-  // What attention would like for each EncodedPage, in whole cache lines; or 0.
-  virtual size_t encoded_page_bytes(size_t head_size) const = 0;
 
  protected:
   ~Backend() = default;

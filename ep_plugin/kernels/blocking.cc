@@ -27,10 +27,11 @@ Blocking vector_blocking(const KernelShape& kernel, const Caches& caches,
 
   // A second block of rows means converting the weights again. Many rows repay that, as each of two
   // threads then keeps to its own. With nothing to convert, a block is what stays in L2.
+  const size_t many_rows = caches.cpus == 1 ? kSlabRows / 2 + 1 : 256;
   const size_t strips_in_l2 =
       fitting(caches.l2.share() * 3 / 8, kernel.strip_bytes * weights.depth());
   const size_t block_rows = !kernel.stages_weights ? strips_in_l2 * kernel.mr
-                            : rows < 256           ? kSlabRows
+                            : rows < many_rows     ? kSlabRows
                                                    : ceil_div(rows, 2);
   const size_t panels = panels_for_balance(weights, ceil_div(rows, block_rows));
 

@@ -27,6 +27,9 @@ struct Caches {
   SharedCache l1;
   SharedCache l2;
   size_t cpus;  // all that the process may use
+
+  // For a thread that works on its own, beside others.
+  Caches of_one_thread() const { return {{l1.share(), 1}, {l2.share(), 1}, 1}; }
 };
 
 // Whether a core adds wide vectors on the pipes that multiply them, or has further pipes for that.

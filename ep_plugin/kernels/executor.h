@@ -21,6 +21,13 @@ class Executor {
   // While it is closed, the pool's threads are left to other runs.
   virtual const Gate& gate() const { return kAlwaysOpen; }
 
+  // How many threads are expected to take part, and a number that they will not pass.
+  virtual size_t threads() const = 0;
+  virtual size_t most_threads() const { return threads(); }
+
+  // A thread calls this while it waits for another.
+  virtual void pause() const { std::this_thread::yield(); }
+
   // Calls task(0) to task(count - 1), in any order and on any thread, and rethrows what they throw.
   template <class Task>
   void for_each(size_t count, const Task& task) const {
@@ -90,12 +97,10 @@ class TaskQueue {
   // Calls work(first run) on each thread that finds a run; it goes on to take() the others.
   template <class Work>
   void serve(const Executor& executor, const Work& work) {
-    // The pool's size is unknown. Each call beyond it finds nothing, and costs a contended line.
-    static const size_t most_threads = std::max(4U, std::thread::hardware_concurrency());
     gate_ = &executor.gate();
     for (Left left = left_; left.begin < left.end; left = left_) {
       gate_->pass();
-      executor.for_each(std::min(count_, most_threads), [&](size_t) {
+      executor.for_each(std::min(count_, executor.most_threads()), [&](size_t) {
         if (const std::optional<Range> first = take()) work(*first);
       });
     }

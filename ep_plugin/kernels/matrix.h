@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 namespace amx {
@@ -48,6 +49,29 @@ struct Matrix {
     requires(!std::is_const_v<T>)
   {
     return {data, rows, columns, stride};
+  }
+};
+
+// Some rows of a matrix: `count` that are picked, in any order, or else all.
+template <class T>
+struct Rows {
+  Matrix<T> matrix = {};
+  const int64_t* picked = nullptr;
+  size_t count = matrix.rows;
+
+  bool is_given() const { return matrix.data != nullptr; }
+  T* operator[](size_t row) const { return matrix[picked != nullptr ? picked[row] : row]; }
+
+  Rows part(Range rows) const {
+    if (picked != nullptr) return {matrix, picked + rows.begin, rows.size()};
+    if (!is_given()) return {};
+    return {{matrix[rows.begin], rows.size(), matrix.columns, matrix.stride}};
+  }
+
+  operator Rows<const T>() const
+    requires(!std::is_const_v<T>)
+  {
+    return {matrix, picked, count};
   }
 };
 

@@ -197,8 +197,7 @@ void pack_rows(Matrix<const float> weights, const WeightShape& shape, std::byte*
 
 void pack_weights(Matrix<const float> weights, const WeightShape& shape,
                   std::span<std::byte> packed) {
-  const WeightHeader header{.version = WeightHeader::version_of(shape.format),
-                            .format = static_cast<uint32_t>(shape.format),
+  const WeightHeader header{.format = static_cast<uint32_t>(shape.format),
                             .gated = shape.gated,
                             .outputs = static_cast<uint32_t>(shape.outputs),
                             .inputs = static_cast<uint32_t>(shape.inputs)};

@@ -20,8 +20,7 @@ WeightShape read_shape(std::span<const std::byte> bytes) {
           header.version, ", and this library reads up to ", WeightHeader::kVersion,
           ": upgrade onnxruntime-ep-amx");
   const auto format = static_cast<WeightFormat>(header.format);
-  require(header.format < std::size(kFormatNames) &&
-              header.version == WeightHeader::version_of(format) && header.gated <= 1,
+  require(header.format < std::size(kFormatNames) && header.version > 0 && header.gated <= 1,
           "packed weights have a damaged header");
   return {header.outputs, header.inputs, format, header.gated != 0};
 }

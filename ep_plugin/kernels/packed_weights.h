@@ -101,15 +101,10 @@ struct WeightShape {
 
 struct WeightHeader {
   static constexpr uint32_t kMagic = 0x57584d41;  // "AMXW"
-  static constexpr uint32_t kVersion = 2;
-
-  // The oldest version that has the format, so that older libraries read all that they can.
-  static constexpr uint32_t version_of(WeightFormat format) {
-    return format == WeightFormat::kInt4 ? 2 : 1;
-  }
+  static constexpr uint32_t kVersion = 2;         // 1 is the same without int4.
 
   uint32_t magic = kMagic;
-  uint32_t version = 0;
+  uint32_t version = kVersion;
   uint32_t format = 0;
   uint32_t gated = 0;
   uint32_t outputs = 0;

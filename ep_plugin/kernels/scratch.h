@@ -2,10 +2,17 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
+#include <memory>
 
 namespace amx {
 
-// Takes memory from the calling thread's stack of buffers, and gives it back on destruction.
+// Aligned to a cache line, in huge pages if it is large, and not initialised.
+using Memory = std::unique_ptr<std::byte, decltype(&std::free)>;
+Memory allocate(size_t bytes);
+
+// Takes memory from the top of the calling thread's stack, and gives it back on destruction. What
+// one step of a layer has used is so used again by the next, while it is in the cache.
 class Scratch {
  public:
   Scratch();
@@ -16,13 +23,23 @@ class Scratch {
   // Aligned to a cache line, and not initialised.
   template <class T>
   T* take(size_t count) {
-    return static_cast<T*>(take_bytes(count * sizeof(T)));
+    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
- private:
-  static void* take_bytes(size_t bytes);
+  // At its end, it frees the calling thread's memory if a long text has made that large.
+  struct Trimmer {
+    ~Trimmer();
+  };
 
-  size_t first_buffer_;
+ private:
+  struct Stack;
+  static Stack& stack_of_thread();
+
+  std::byte* take_bytes(size_t bytes);
+
+  Stack& stack_;
+  size_t top_;
+  size_t overflows_;
 };
 
 }  // namespace amx

@@ -26,6 +26,8 @@ class ThreadPool final : public Executor {
     }
   }
 
+  size_t threads() const override { return helpers_.size() + 1; }
+
  private:
   struct Job {
     TaskQueue queue;

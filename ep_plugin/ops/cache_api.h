@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "kernels/kv_cache.h"
+#include "cache/kv_cache.h"
 #include "ops/ort.h"
 
 namespace amx {

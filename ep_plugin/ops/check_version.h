@@ -8,10 +8,8 @@
 
 namespace amx {
 
-// Raise it whenever an operator gains an attribute, or any other new meaning. A graph states
-// the lowest version that has all it uses: 4 if it computes padding, 3 with the pooling `marked`,
-// and otherwise 2.
-inline constexpr size_t kGraphVersion = 4;
+// Raise it whenever an operator gains an attribute, or any other new meaning.
+inline constexpr size_t kGraphVersion = 5;
 
 class CheckVersion {
  public:

@@ -6,6 +6,7 @@ namespace amx {
 namespace {
 
 OrtCustomOpInputOutputCharacteristic characteristic(const Port& port) {
+  if (port.presence == kVariadic) return INPUT_OUTPUT_VARIADIC;
   return port.presence == kOptional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
 }
 
@@ -28,6 +29,8 @@ class Registration : public OrtCustomOp {
     GetInputCharacteristic = [](const OrtCustomOp*, size_t i) {
       return characteristic(Op::kInputs[i]);
     };
+    GetVariadicInputMinArity = [](const OrtCustomOp*) { return 1; };
+    GetVariadicInputHomogeneity = [](const OrtCustomOp*) { return 0; };
     GetOutputTypeCount = [](const OrtCustomOp*) { return std::size(Op::kOutputs); };
     GetOutputType = [](const OrtCustomOp*, size_t i) { return Op::kOutputs[i].type; };
     GetOutputCharacteristic = [](const OrtCustomOp*, size_t i) {

@@ -13,12 +13,12 @@ class Head {
   static constexpr Attribute kAttributes[] = {{"activation", AttributeType::kString, kOptional}};
 
   explicit Head(const Attributes& attributes)
-      : machine_(attributes.machine()), activation_(attributes.activation()) {}
+      : session_(attributes.session()), activation_(attributes.activation()) {}
 
   void compute(const Call& call) const {
     const auto x = call.matrix(kX);
     const auto weights = call.matrix(kWeights, Call::kAny, x.columns);
-    machine_->run(HeadJob{.x = x,
+    session_->run(HeadJob{.x = x,
                           .weights = weights,
                           .bias = call.vector(kBias, weights.rows).data(),
                           .activation = activation_,
@@ -27,7 +27,7 @@ class Head {
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   Activation activation_;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/operator.h"
+#include "ops/specs.h"
 
 namespace amx {
 
@@ -14,22 +14,22 @@ class Linear {
   static constexpr Attribute kAttributes[] = {{"activation", AttributeType::kString, kOptional}};
 
   explicit Linear(const Attributes& attributes)
-      : machine_(attributes.machine()), activation_(attributes.activation()) {}
+      : session_(attributes.session()), activation_(attributes.activation()) {}
 
   void compute(const Call& call) const {
-    const PackedWeights weights = call.weights(kWeights);
+    LinearSpec linear = read_linear(call, kWeights, kBias);
+    linear.activation = activation_;
+    const PackedWeights& weights = linear.weights;
     const auto x = call.matrix(kX, Call::kAny, weights.inputs);
-    machine_->run(LinearJob{.x = x,
-                            .weights = weights,
-                            .bias = call.vector(kBias, weights.outputs).data(),
-                            .activation = activation_,
+    session_->run(LinearJob{.x = x,
+                            .linear = linear,
                             .residual = call.matrix(kResidual, x.rows, weights.outputs),
                             .out = call.output_matrix(0, x.rows, weights.outputs)},
                   call.context());
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   Activation activation_;
 };
 

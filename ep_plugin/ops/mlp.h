@@ -1,14 +1,8 @@
 #pragma once
 
-#include "ops/operator.h"
+#include "ops/specs.h"
 
 namespace amx {
-
-inline void require_pair(const char* name, const PackedWeights& up, const PackedWeights& down) {
-  require(down.inputs == up.outputs, name, " takes ", up.inputs, " channels to ", up.outputs,
-          ", but down takes ", down.inputs, " to ", down.outputs);
-  require(down.format == up.format, name, " and down are packed in different formats");
-}
 
 class Mlp {
  public:
@@ -26,29 +20,24 @@ class Mlp {
                                               {"epsilon", AttributeType::kFloat, kOptional}};
 
   explicit Mlp(const Attributes& attributes)
-      : machine_(attributes.machine()),
+      : session_(attributes.session()),
         activation_(attributes.activation()),
         epsilon_(attributes.epsilon()) {}
 
   void compute(const Call& call) const {
-    const PackedWeights up(std::as_bytes(call.vector<uint8_t>(kUp)));
-    const PackedWeights down = call.weights(kDown);
-    require_pair("up", up, down);
-    const auto x = call.matrix(kX, Call::kAny, up.inputs);
-    machine_->run(MlpJob{.x = x,
+    const MlpSpec mlp = read_mlp(call, {kUp, kUpBias, kDown, kDownBias}, activation_);
+    const auto x = call.matrix(kX, Call::kAny, mlp.up.weights.inputs);
+    const size_t outputs = mlp.down.weights.outputs;
+    session_->run(MlpJob{.x = x,
                          .norm = call.norm(kGain, x.columns, epsilon_),
-                         .up = up,
-                         .up_bias = call.vector(kUpBias, (up.gated ? 2 : 1) * up.outputs).data(),
-                         .activation = activation_,
-                         .down = down,
-                         .down_bias = call.vector(kDownBias, down.outputs).data(),
-                         .residual = call.matrix(kResidual, x.rows, down.outputs),
-                         .out = call.output_matrix(0, x.rows, down.outputs)},
+                         .mlp = mlp,
+                         .residual = call.matrix(kResidual, x.rows, outputs),
+                         .out = call.output_matrix(0, x.rows, outputs)},
                   call.context());
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   Activation activation_;
   std::optional<float> epsilon_;
 };
@@ -63,7 +52,7 @@ class GatedMlp {
   static constexpr Attribute kAttributes[] = {{"epsilon", AttributeType::kFloat}};
 
   explicit GatedMlp(const Attributes& attributes)
-      : machine_(attributes.machine()), epsilon_(attributes.magnitude("epsilon")) {}
+      : session_(attributes.session()), epsilon_(attributes.magnitude("epsilon")) {}
 
   void compute(const Call& call) const {
     const PackedWeights gate_up = call.weights(kGateUp, /*gated=*/true);
@@ -72,18 +61,16 @@ class GatedMlp {
     require(down.outputs == gate_up.inputs, "gate_up takes ", gate_up.inputs, " channels to ",
             gate_up.outputs, ", but down takes ", down.inputs, " to ", down.outputs);
     const auto x = call.matrix(kX, Call::kAny, gate_up.inputs);
-    machine_->run(MlpJob{.x = x,
+    session_->run(MlpJob{.x = x,
                          .norm = call.norm(kGain, x.columns, epsilon_),
-                         .up = gate_up,
-                         .activation = Activation::kSilu,
-                         .down = down,
+                         .mlp = {{gate_up, nullptr, Activation::kSilu}, {down}},
                          .residual = x,
                          .out = call.output_matrix(0, x.rows, x.columns)},
                   call.context());
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   float epsilon_;
 };
 

@@ -13,18 +13,18 @@ class RmsNorm {
   static constexpr Attribute kAttributes[] = {{"epsilon", AttributeType::kFloat}};
 
   explicit RmsNorm(const Attributes& attributes)
-      : machine_(attributes.machine()), epsilon_(attributes.magnitude("epsilon")) {}
+      : session_(attributes.session()), epsilon_(attributes.magnitude("epsilon")) {}
 
   void compute(const Call& call) const {
     const auto x = call.matrix(kX);
-    machine_->run(RmsNormJob{.x = x,
-                             .norm = call.norm(kGain, x.columns, epsilon_),
-                             .out = call.output_matrix(0, x.rows, x.columns)},
+    session_->run(NormJob{.x = x,
+                          .norm = call.norm(kGain, x.columns, epsilon_),
+                          .out = call.output_matrix(0, x.rows, x.columns)},
                   call.context());
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   float epsilon_;
 };
 
@@ -37,19 +37,18 @@ class LayerNorm {
   static constexpr Attribute kAttributes[] = {{"epsilon", AttributeType::kFloat}};
 
   explicit LayerNorm(const Attributes& attributes)
-      : machine_(attributes.machine()), epsilon_(attributes.magnitude("epsilon")) {}
+      : session_(attributes.session()), epsilon_(attributes.magnitude("epsilon")) {}
 
   void compute(const Call& call) const {
     const auto x = call.matrix(kX);
-    machine_->run(LayerNormJob{.x = x,
-                               .norm = call.norm(kGain, x.columns, epsilon_),
-                               .bias = call.vector(kBias, x.columns).data(),
-                               .out = call.output_matrix(0, x.rows, x.columns)},
-                  call.context());
+    Norm norm = call.norm(kGain, x.columns, epsilon_);
+    norm.centres = true;
+    norm.bias = call.vector(kBias, x.columns).data();
+    session_->run(NormJob{x, norm, call.output_matrix(0, x.rows, x.columns)}, call.context());
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   float epsilon_;
 };
 

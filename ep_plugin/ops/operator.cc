@@ -66,7 +66,9 @@ std::optional<float> Attributes::epsilon() const {
   return find<float>("epsilon") ? std::optional(magnitude("epsilon")) : std::nullopt;
 }
 
-std::shared_ptr<const Machine> Attributes::machine() const { return Machine::of_node(info_); }
+std::shared_ptr<const SessionState> Attributes::session() const {
+  return SessionState::of_node(info_);
+}
 
 std::shared_ptr<KvCache> Attributes::cache() const { return cache_of_node(info_); }
 
@@ -76,24 +78,28 @@ bool Attributes::session_flag(const char* key) const {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-bool Call::has(size_t input) const {
-  const bool present = input < context_.GetInputCount() && context_.GetInput(input) != nullptr;
-  require(present || inputs_[input].presence == kOptional, inputs_[input].name, " is missing");
-  return present;
+const OrtValue* Call::value(size_t input) const {
+  const size_t number = numbers_.empty() ? input : numbers_[input];
+  const OrtValue* value = nullptr;
+  if (number < input_count_) value = context_.GetInput(number);
+  require(value != nullptr || inputs_[input].presence == kOptional, name(input), " is missing");
+  return value;
 }
 
-std::vector<size_t> Call::checked_shape(size_t input,
-                                        std::initializer_list<size_t> expected) const {
-  const auto info = context_.GetInput(input).GetTensorTypeAndShapeInfo();
-  require(info.GetElementType() == inputs_[input].type, inputs_[input].name, " has the wrong type");
-  const std::vector<int64_t> dimensions = info.GetShape();
-  std::vector<size_t> shape(dimensions.begin(), dimensions.end());
+Call::Tensor Call::tensor(size_t input, std::initializer_list<size_t> expected) const {
+  const Ort::ConstValue given(value(input));
+  if (given == nullptr) return {};
+  const auto info = given.GetTensorTypeAndShapeInfo();
+  require(info.GetElementType() == inputs_[input].type, name(input), " has the wrong type");
+  const std::vector<int64_t> shape = info.GetShape();
   const auto fits = [](size_t size, size_t wanted) { return wanted == kAny || size == wanted; };
   if (!std::ranges::equal(shape, expected, fits)) {
-    throw std::invalid_argument(join(inputs_[input].name, " has the shape ", describe(shape),
+    throw std::invalid_argument(join(name(input), " has the shape ", describe(shape),
                                      ", and must be ", describe(expected)));
   }
-  return shape;
+  Tensor tensor{given.GetTensorRawData()};
+  std::ranges::copy(shape, tensor.shape.begin());
+  return tensor;
 }
 
 PackedWeights Call::weights(size_t input, bool gated) const {

@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "ops/machine.h"
 #include "ops/ort.h"
+#include "ops/session_state.h"
 
 namespace amx {
 
@@ -26,8 +26,9 @@ inline constexpr auto kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 inline constexpr auto kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
 inline constexpr auto kInt64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
 inline constexpr auto kPacked = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
+inline constexpr auto kAnyType = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
 
-enum Presence : uint8_t { kRequired, kOptional };
+enum Presence : uint8_t { kRequired, kOptional, kVariadic };
 
 struct Port {
   const char* name;
@@ -87,7 +88,7 @@ class Attributes {
   Activation activation() const;  // none, if absent
   std::optional<float> epsilon() const;
 
-  std::shared_ptr<const Machine> machine() const;
+  std::shared_ptr<const SessionState> session() const;
   std::shared_ptr<KvCache> cache() const;  // the session's, or null
   bool session_flag(const char* key) const;
 
@@ -104,24 +105,32 @@ class Call {
   static constexpr size_t kAny = ~size_t{0};
 
   Call(OrtKernelContext* context, std::span<const Port> inputs)
-      : context_(context), inputs_(inputs) {}
+      : context_(context), input_count_(context_.GetInputCount()), inputs_(inputs) {}
+
+  // The same run with other ports, each of which is the node's input of that number, or absent.
+  Call view(std::span<const Port> inputs, std::span<const int64_t> numbers) const {
+    Call view = *this;
+    view.inputs_ = inputs;
+    view.numbers_ = numbers;
+    return view;
+  }
 
   OrtKernelContext* context() const { return context_.GetOrtKernelContext(); }
 
-  bool has(size_t input) const;
+  const char* name(size_t input) const { return inputs_[input].name; }
+  bool has(size_t input) const { return value(input) != nullptr; }
   bool wants(size_t output) const { return output < context_.GetOutputCount(); }
 
   template <class T = float>
   Matrix<const T> matrix(size_t input, size_t rows = kAny, size_t columns = kAny) const {
-    if (!has(input)) return {};
-    const std::vector<size_t> shape = checked_shape(input, {rows, columns});
-    return {context_.GetInput(input).GetTensorData<T>(), shape[0], shape[1]};
+    const auto [data, shape] = tensor(input, {rows, columns});
+    return {static_cast<const T*>(data), shape[0], shape[1]};
   }
 
   template <class T = float>
   std::span<const T> vector(size_t input, size_t size = kAny) const {
-    if (!has(input)) return {};
-    return {context_.GetInput(input).GetTensorData<T>(), checked_shape(input, {size})[0]};
+    const auto [data, shape] = tensor(input, {size});
+    return {static_cast<const T*>(data), shape[0]};
   }
 
   PackedWeights weights(size_t input, bool gated = false) const;
@@ -146,10 +155,18 @@ class Call {
   }
 
  private:
-  std::vector<size_t> checked_shape(size_t input, std::initializer_list<size_t> expected) const;
+  struct Tensor {
+    const void* data = nullptr;
+    std::array<size_t, 2> shape = {};
+  };
+
+  const OrtValue* value(size_t input) const;
+  Tensor tensor(size_t input, std::initializer_list<size_t> expected) const;
 
   Ort::KernelContext context_;
+  size_t input_count_;
   std::span<const Port> inputs_;
+  std::span<const int64_t> numbers_;
 };
 
 }  // namespace amx

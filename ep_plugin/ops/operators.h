@@ -5,6 +5,7 @@
 #include "ops/check_version.h"
 #include "ops/embedding.h"
 #include "ops/head.h"
+#include "ops/layers.h"
 #include "ops/linear.h"
 #include "ops/mlp.h"
 #include "ops/norms.h"
@@ -21,8 +22,8 @@ template <class Visit>
 void for_each_operator(const Visit& visit) {
   const auto each = [&]<class... Ops> { (visit.template operator()<Ops>(), ...); };
   each.template
-  operator()<CheckVersion, PackTokens, Embedding, RotaryTable, QkvProjection, Attention, Linear,
-             Mlp, GatedMlp, RmsNorm, LayerNorm, Head, SumTokens, UnpackTokens>();
+  operator()<CheckVersion, PackTokens, Embedding, RotaryTable, Layers, QkvProjection, Attention,
+             Linear, Mlp, GatedMlp, RmsNorm, LayerNorm, Head, SumTokens, UnpackTokens>();
 }
 
 }  // namespace amx

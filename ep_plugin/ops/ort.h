@@ -4,7 +4,9 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <exception>
+#include <mutex>
 #include <new>
+#include <set>
 #include <stdexcept>
 #include <string_view>
 
@@ -36,10 +38,29 @@ OrtStatus* guarded(std::string_view where, const Work& work) noexcept {
   }
 }
 
+// ONNX Runtime does not tell how many threads a session has, so this counts those that it meets.
+class PoolCensus {
+ public:
+  void note_this_thread();
+  size_t threads() const { return 1 + helpers_; }
+
+ private:
+  inline static std::atomic<uint64_t> last_id_ = 0;
+
+  const uint64_t id_ = ++last_id_;
+  std::mutex mutex_;
+  std::set<std::thread::id> met_;
+  std::atomic<size_t> helpers_ = 0;
+};
+
 // The session's intra-op thread pool.
 class SessionExecutor final : public Executor {
  public:
-  explicit SessionExecutor(OrtKernelContext* context) : context_(context) {}
+  explicit SessionExecutor(OrtKernelContext* context, PoolCensus* census = nullptr)
+      : context_(context), census_(census) {}
+
+  size_t threads() const override { return census_ != nullptr ? census_->threads() : 1; }
+  size_t most_threads() const override;
 
   // That of the thread that runs the session.
   const Gate& gate() const override;
@@ -48,6 +69,7 @@ class SessionExecutor final : public Executor {
   void run(size_t count, void (*call)(const void*, size_t), const void* task) const override;
 
   Ort::KernelContext context_;
+  PoolCensus* census_;
 };
 
 }  // namespace amx

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <string>
 
-#include "kernels/token_plan.h"
+#include "cache/token_plan.h"
 #include "ops/cache_api.h"
-#include "ops/fixed_prefix.h"
 #include "ops/operator.h"
 #include "ops/plan_tensor.h"
 
@@ -30,7 +29,6 @@ class PackTokens {
                                               {"pooling", AttributeType::kString},
                                               {"pad_id", AttributeType::kInt, kOptional},
                                               {"prefix", AttributeType::kInts, kOptional},
-                                              {"layers", AttributeType::kInt, kOptional},
                                               {"causal", AttributeType::kInt, kOptional},
                                               {"share", AttributeType::kInt, kOptional},
                                               {"shows_padding", AttributeType::kInt, kOptional},
@@ -39,7 +37,9 @@ class PackTokens {
   explicit PackTokens(const Attributes& attributes)
       : rules_(read_rules(attributes)),
         prefix_(read_prefix(attributes, rules_)),
-        cache_(attributes.cache()) {
+        cache_(attributes.cache()),
+        session_(attributes.session()) {
+    session_->prefix_cache()->add_planner(rules_, prefix_.size());
     if (cache_) cache_->add_planner(rules_);
   }
 
@@ -55,37 +55,31 @@ class PackTokens {
     std::vector<RowStart> starts = find_row_starts(batch, rules_);
     PagePlan pages;
     TokenPlan plan;
-    int32_t prefix_id = 0;
-    std::span<const int64_t> to_cache;
+    bool uses_prefix = false;
     if (std::ranges::any_of(starts, &RowStart::computes_padding)) {
       plan = plan_tokens(batch, rules_, starts);  // Padding may need every place of its row.
     } else if (KvCache::Run* run = cached_run()) {
       run->read(starts, pages);
       plan = plan_tokens(batch, rules_, starts);
-      run->write(starts, plan, prefix_.ids(), pages);
+      run->write(starts, plan, prefix_, pages);
     } else {
-      if (!prefix_.ids().empty()) {
-        prefix_id = prefix_.id();
-        if (prefix_.complete()) {
-          prefix_.read(starts, pages);
-        } else {
-          to_cache = prefix_.ids();
-        }
-      }
-      plan = plan_tokens(batch, rules_, starts, to_cache);
+      uses_prefix = !prefix_.empty();
+      std::span<const int64_t> to_store;
+      if (uses_prefix) to_store = session_->prefix_cache()->read_prefix(prefix_, starts, pages);
+      plan = plan_tokens(batch, rules_, starts, to_store);
     }
-    const PlanTensor tensor{
-        prefix_id,
-        static_cast<int32_t>(to_cache.size()),
-        rules_.causal,
-        pages.starts,
-        pages.block_table,
-        pages.stores,
-        pages.copies,
-        plan.parents,
-        plan.columns,
-        plan.padding,
-        {plan.places.data(), plan.places.size() / batch.ids.columns, batch.ids.columns}};
+    const size_t width = batch.ids.columns;
+    const PlanTensor tensor{{.parents = plan.parents,
+                             .columns = plan.columns,
+                             .causal = rules_.causal,
+                             .padding = plan.padding,
+                             .places = {plan.places.data(), plan.places.size() / width, width},
+                             .cacheable = rules_.can_reuse(),
+                             .starts = pages.starts,
+                             .block_table = pages.block_table,
+                             .stores = pages.stores,
+                             .copies = pages.copies},
+                            uses_prefix};
 
     std::ranges::copy(plan.ids, call.output<int64_t>(kTokens, {plan.ids.size()}));
     std::ranges::copy(plan.positions, call.output<int64_t>(kPositions, {plan.ids.size()}));
@@ -128,9 +122,9 @@ class PackTokens {
     return rules;
   }
 
-  static FixedPrefix read_prefix(const Attributes& attributes, const PlanRules& rules) {
+  static std::vector<int64_t> read_prefix(const Attributes& attributes, const PlanRules& rules) {
     auto ids = attributes.find<std::vector<int64_t>>("prefix").value_or(std::vector<int64_t>());
-    if (ids.empty()) return {{}, 0};
+    if (ids.empty()) return ids;
     require(rules.share, "a prefix needs rows that share tokens");
     require(rules.pooling != Pooling::kNone, "a prefix needs pooling");
     require(ids.size() <= std::min(rules.max_length, kMaxRunTokens),
@@ -139,13 +133,13 @@ class PackTokens {
       require(id >= 0 && id < rules.vocab_size, "the prefix holds ", id,
               ", outside the vocabulary of ", rules.vocab_size);
     }
-    return {std::move(ids), attributes.count("layers")};
+    return ids;
   }
 
   // A cache that is too small for the fixed prefix would be worse than none.
   KvCache::Run* cached_run() const {
     KvCache::Run* run = current_run(cache_.get());
-    return run != nullptr && cache_->stats().capacity >= prefix_.ids().size() ? run : nullptr;
+    return run != nullptr && cache_->stats().capacity >= prefix_.size() ? run : nullptr;
   }
 
   static Batch read_batch(const Call& call) {
@@ -164,8 +158,9 @@ class PackTokens {
   }
 
   PlanRules rules_;
-  FixedPrefix prefix_;
+  std::vector<int64_t> prefix_;
   std::shared_ptr<KvCache> cache_;
+  std::shared_ptr<const SessionState> session_;
 };
 
 }  // namespace amx

@@ -4,8 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "cache/token_plan.h"
 #include "kernels/error.h"
-#include "kernels/token_plan.h"
+#include "kernels/kv_pages.h"
 
 namespace amx {
 namespace {
@@ -66,7 +67,7 @@ size_t PlanTensor::size() const {
 }
 
 void PlanTensor::write(int32_t* out) const {
-  for (const int32_t value : {prefix_id, to_cache, int32_t{causal}}) *out++ = value;
+  for (const bool value : {uses_prefix, cacheable, causal}) *out++ = value;
   for (const size_t count : {starts.size(), block_table.size(), stores.size(), copies.size()})
     *out++ = static_cast<int32_t>(count);
   for (const auto list : page_lists_of(*this)) out = std::ranges::copy(list, out).out;
@@ -79,15 +80,15 @@ void PlanTensor::write(int32_t* out) const {
 PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
   require(tensor.size() >= kHeaderSize, "the plan is not one for ", tokens, " tokens");
   std::span<const int32_t> rest = tensor.subspan(kHeaderSize);
-  PlanTensor plan{.prefix_id = tensor[0],
-                  .to_cache = tensor[1],
-                  .causal = tensor[2] != 0,
-                  .starts = take<CachedStart>(rest, tensor[3]),
-                  .block_table = take<int32_t>(rest, tensor[4]),
-                  .stores = take<TokenStore>(rest, tensor[5]),
-                  .copies = take<PageCopy>(rest, tensor[6]),
-                  .parents = {},
-                  .columns = {}};
+  PlanTensor plan;
+  plan.uses_prefix = tensor[0] != 0;
+  plan.causal = tensor[2] != 0;
+  plan.starts = take<CachedStart>(rest, tensor[3]);
+  plan.block_table = take<int32_t>(rest, tensor[4]);
+  plan.stores = take<TokenStore>(rest, tensor[5]);
+  plan.copies = take<PageCopy>(rest, tensor[6]);
+  plan.cacheable = tensor[1] != 0;
+  require(plan.cacheable ? plan.causal : plan.starts.empty() && plan.stores.empty(), kDamaged);
   if (rest.size() > 2 * tokens + kPaddingHeaderSize && rest[0] > 0 && rest[1] > 0) {
     const auto width = static_cast<size_t>(rest[1]);
     plan.padding = rest[0];
@@ -100,37 +101,24 @@ PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
   plan.parents = rest.first(tokens);
   plan.columns = rest.last(tokens);
 
-  require(is_below(plan.to_cache, tokens + 1), kDamaged);
   for (const auto& [length, first_entry] : plan.starts) {
     require(length > 0 && first_entry >= 0 &&
-                first_entry + ceil_div(length, kPageTokens) <= plan.block_table.size(),
+                first_entry + pages_for(length) <= plan.block_table.size(),
             kDamaged);
   }
   for (size_t token = 0; token < tokens; ++token)
     require(follows_its_parent(plan, token), kDamaged);
+  for (const int32_t token : flat(plan.places)) require(is_below(token, tokens), kDamaged);
+  require(plan.places_of_padding().size() == plan.padding, kDamaged);
   return plan;
-}
-
-std::vector<size_t> PlanTensor::places_of_padding() const {
-  const std::span<const int32_t> tokens = flat(places);
-  const size_t attended = parents.size() - padding;
-  std::vector<size_t> found;
-  for (size_t place = 0; place < tokens.size(); ++place) {
-    require(is_below(tokens[place], parents.size()), kDamaged);
-    if (std::cmp_equal(tokens[place], attended + found.size())) found.push_back(place);
-  }
-  require(found.size() == padding, kDamaged);
-  return found;
 }
 
 void PlanTensor::check_pages(size_t count) const {
   for (const int32_t page : block_table) require(is_below(page, count), kDamaged);
-  for (const auto& [token, page, slot] : stores) {
-    require(is_below(token, parents.size()) && is_below(page, count) && is_below(slot, kPageTokens),
-            kDamaged);
-  }
-  for (const auto& [from, to, slots] : copies)
-    require(is_below(from, count) && is_below(to, count) && is_below(slots, kPageTokens), kDamaged);
+  for (const auto& [token, page] : stores)
+    require(is_below(token, tokens() - padding) && is_below(page, count), kDamaged);
+  for (const auto& [from, to, end] : copies)
+    require(is_below(from, count) && is_below(to, count) && end >= 0, kDamaged);
 }
 
 }  // namespace amx

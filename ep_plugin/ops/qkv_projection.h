@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/operator.h"
+#include "ops/specs.h"
 
 namespace amx {
 
@@ -23,28 +23,18 @@ class QkvProjection {
                                               {"epsilon", AttributeType::kFloat, kOptional}};
 
   explicit QkvProjection(const Attributes& attributes)
-      : machine_(attributes.machine()),
+      : session_(attributes.session()),
         heads_(attributes.heads()),
         epsilon_(attributes.epsilon()) {}
 
   void compute(const Call& call) const {
-    require(heads_.size % 2 == 0 || !call.has(kRotary), "head_dim is ", heads_.size,
-            ", and must be even for a rotary embedding");
-    const PackedWeights weights = call.weights(kWeights);
-    const size_t outputs = heads_.query_width() + heads_.kv_width();
-    require(weights.outputs == outputs, "heads, kv_heads and head_dim call for ", outputs,
-            " outputs, but the weights have ", weights.outputs);
-    const auto x = call.matrix(kX, Call::kAny, weights.inputs);
+    const auto x = call.matrix(kX, Call::kAny, call.weights(kWeights).inputs);
     const auto query_rows = call.row_indices(kQueryRows, x.rows);
     const size_t queries = call.has(kQueryRows) ? query_rows.size() : x.rows;
-    machine_->run(QkvJob{.x = x,
+    session_->run(QkvJob{.x = x,
                          .norm = call.norm(kGain, x.columns, epsilon_),
-                         .weights = weights,
-                         .bias = call.vector(kBias, outputs).data(),
-                         .heads = heads_,
-                         .query_norm = call.norm(kQueryGain, heads_.size, epsilon_),
-                         .key_norm = call.norm(kKeyGain, heads_.size, epsilon_),
-                         .rotary = call.matrix(kRotary, x.rows, heads_.size),
+                         .qkv = read_qkv(call, {kWeights, kBias, kQueryGain, kKeyGain, kRotary},
+                                         heads_, x.rows, epsilon_),
                          .query_rows = query_rows.data(),
                          .q = call.output_matrix(0, queries, heads_.query_width()),
                          .kv = call.output_matrix(1, x.rows, heads_.kv_width())},
@@ -52,7 +42,7 @@ class QkvProjection {
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
   Heads heads_;
   std::optional<float> epsilon_;
 };

@@ -12,12 +12,12 @@ class SumTokens {
   static constexpr Port kOutputs[] = {{"y"}};
   static constexpr auto kAttributes = kNoAttributes;
 
-  explicit SumTokens(const Attributes& attributes) : machine_(attributes.machine()) {}
+  explicit SumTokens(const Attributes& attributes) : session_(attributes.session()) {}
 
   void compute(const Call& call) const {
     const auto x = call.matrix(kX);
     const auto rows = call.cell_rows(kRows, x.rows);
-    machine_->run(SumTokensJob{.x = x,
+    session_->run(SumTokensJob{.x = x,
                                .rows = rows,
                                .weights = call.matrix(kWeights, rows.rows, rows.columns),
                                .out = call.output_matrix(0, rows.rows, x.columns)},
@@ -25,7 +25,7 @@ class SumTokens {
   }
 
  private:
-  std::shared_ptr<const Machine> machine_;
+  std::shared_ptr<const SessionState> session_;
 };
 
 }  // namespace amx

@@ -62,9 +62,9 @@ size_t row_of_term(size_t row, const std::vector<int64_t>& sum, const std::vecto
 
 }  // namespace
 
-GemmKernel::GemmKernel(PackedGemm gemm, Ort::ConstNode fused, const Machine& machine)
+GemmKernel::GemmKernel(PackedGemm gemm, Ort::ConstNode fused, const SessionState& session)
     : OrtNodeComputeInfo{},
-      machine_(machine),
+      session_(session),
       gemm_(std::move(gemm)),
       weights_(gemm_.weights.span()),
       inputs_(find_places(gemm_.inputs, fused.GetInputs())),
@@ -100,10 +100,8 @@ void GemmKernel::run_linear(Matrix<const float> x, const Shape& shape,
                             Ort::KernelContext call) const {
   const size_t width = weights_.outputs;
   const auto run = [&](const float* residual, float* out) {
-    machine_.run(LinearJob{.x = x,
-                           .weights = weights_,
-                           .bias = bias(),
-                           .activation = gemm_.activation,
+    session_.run(LinearJob{.x = x,
+                           .linear = {weights_, bias(), gemm_.activation},
                            .residual = {residual, x.rows, width},
                            .out = {out, x.rows, width}},
                  call.GetOrtKernelContext());
@@ -146,11 +144,9 @@ void GemmKernel::run_qkv(Matrix<const float> x, Shape shape, Ort::KernelContext 
     const Range slab = Range{0, x.rows}.share(index, slabs);
     Scratch scratch;
     const Matrix<float> kv{scratch.take<float>(slab.size() * 2 * width), slab.size(), 2 * width};
-    machine_.run(QkvJob{.x = {x[slab.begin], slab.size(), x.columns},
+    session_.run(QkvJob{.x = {x[slab.begin], slab.size(), x.columns},
                         .norm = {},
-                        .weights = weights_,
-                        .bias = bias(),
-                        .heads = heads,
+                        .qkv = {weights_, bias(), heads},
                         .q = {q[slab.begin], slab.size(), query_width},
                         .kv = kv},
                  call.GetOrtKernelContext());

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ops/machine.h"
+#include "ops/session_state.h"
 #include "provider/packed_gemm.h"
 
 namespace amx {
@@ -11,7 +11,7 @@ namespace amx {
 class GemmKernel : public OrtNodeComputeInfo {
  public:
   // `fused` is the node that ONNX Runtime has put in the group's place.
-  GemmKernel(PackedGemm gemm, Ort::ConstNode fused, const Machine& machine);
+  GemmKernel(PackedGemm gemm, Ort::ConstNode fused, const SessionState& session);
 
  private:
   using Shape = std::vector<int64_t>;
@@ -22,7 +22,7 @@ class GemmKernel : public OrtNodeComputeInfo {
   float* output(size_t index, const Shape& shape, Ort::KernelContext call) const;
   const float* bias() const { return gemm_.bias.empty() ? nullptr : gemm_.bias.data(); }
 
-  const Machine& machine_;
+  const SessionState& session_;
   PackedGemm gemm_;
   PackedWeights weights_;
   // Where the GEMM's inputs and outputs are among those of the fused node.

@@ -28,10 +28,10 @@ size_t count_weights(Ort::ConstGraph graph) {
   return count;
 }
 
-std::shared_ptr<const Machine> settle_machine(const std::string& isa, const OrtLogger* logger) {
+std::shared_ptr<const SessionState> settle_state(const std::string& isa, const OrtLogger* logger) {
   const Selection selection =
       isa.empty() ? select_isa() : Selection{find_isa(isa, "the option isa"), {}};
-  return std::make_shared<const Machine>(selection, Ort::Logger(logger));
+  return std::make_shared<const SessionState>(selection, Ort::Logger(logger));
 }
 
 void fuse(const std::vector<Ort::ConstNode>& group, bool drop_constants,
@@ -55,9 +55,9 @@ OrtStatus* return_freed_memory(OrtNodeComputeInfo*, OrtNodeComputeContext*, void
 }  // namespace
 
 Provider::Provider(const OrtSessionOptions* session, const OrtLogger* logger)
-    : MachineOwner{}, options_(session), decisions_(logger, options_.decisions_file) {
-  machine = settle_machine(options_.isa, logger);
-  for (const std::string& notice : machine->notices()) decisions_.record_warning(notice);
+    : StateOwner{}, options_(session), decisions_(logger, options_.decisions_file) {
+  state = settle_state(options_.isa, logger);
+  for (const std::string& notice : state->notices()) decisions_.record_warning(notice);
 
   ort_version_supported = ORT_API_VERSION;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
@@ -145,7 +145,7 @@ void Provider::compile(std::span<const OrtGraph* const> groups,
     const Ort::ConstNode first = Ort::ConstGraph(groups[i]).GetNodes().at(0);
     gemms.push_back(is_our_context(first) ? loader.load(first)
                                           : claimed_.at(node.GetOutputs().at(0).GetName()));
-    made.push_back(std::make_unique<GemmKernel>(gemms.back(), node, *machine));
+    made.push_back(std::make_unique<GemmKernel>(gemms.back(), node, *state));
   }
   claimed_.clear();
 
@@ -163,7 +163,7 @@ void Provider::compile(std::span<const OrtGraph* const> groups,
 
 // Why all of this graph's standard GEMMs are left to the CPU provider, if they are.
 std::string Provider::find_reason_to_decline(Ort::ConstGraph graph) const {
-  const Isa& isa = machine->isa();
+  const Isa& isa = state->isa();
   std::string slower = join("the ", isa.name, " back end is no faster than ONNX Runtime's own");
   if (isa.bf16_weights_as == "fp32") return slower;
   if (!isa.needs("avx512f") && missing_features("avx512f").empty()) return slower + " AVX-512";

@@ -6,14 +6,14 @@
 #include <set>
 #include <string>
 
-#include "ops/machine.h"
+#include "ops/session_state.h"
 #include "provider/decisions.h"
 #include "provider/options.h"
 #include "provider/weight_packer.h"
 
 namespace amx {
 
-class Provider : public MachineOwner {
+class Provider : public StateOwner {
  public:
   Provider(const OrtSessionOptions* session, const OrtLogger* logger);
 

@@ -13,7 +13,7 @@ MOST_LABELS = 128
 
 
 def fuse_head(model: ir.Model, probe: Probe, keep_vocabulary: bool) -> None:
-    if probe.marks:  # A whole vocabulary is far too wide for float32.
+    if probe.logits_mask:  # A whole vocabulary is far too wide for float32.
         return
     graph = model.graph
     # The last layer ends in the last residual connection.

@@ -51,7 +51,7 @@ def _recognise(probe: Probe, node: ir.Node) -> None:
 def _tied_table(probe: Probe, weights: ir.Value) -> ir.Value | None:
     """The embedding table, if a language model's head is its transpose."""
     transpose = made_by(weights, "Transpose")
-    if not (transpose and probe.marks and isinstance(probe.inputs, Text)):
+    if not (transpose and probe.logits_mask and isinstance(probe.inputs, Text)):
         return None
     table = operand(transpose)
     return table if table is operand(probe.inputs.embedding) else None

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxruntime_ep_amx import _native
+
 from ..building import Before
 from ..constants import dims, scalar
 from ..inputs import Text
-from ..operators import OPSET, add_operator, graph_version, required, update
+from ..operators import OPSET, add_operator, required, update
 from ..probing import Probe
 from ..recognition.attention import Findings
 from ..rewriting import (
@@ -48,10 +50,10 @@ def remove_padding(
         poolings = {v: p for v, p in poolings.items() if p.kind != "last_not_pad" and not p.place}
         parts = find_padded_parts(probe, stream, poolings)
 
-    if probe.marks and (poolings or list(parts) != [*stream.intersection(graph.outputs)]):
+    if probe.logits_mask and (poolings or list(parts) != [*stream.intersection(graph.outputs)]):
         raise NotFusable("it does not treat each of its marked tokens by itself")
 
-    pooling = "marked" if probe.marks else picks or "none"
+    pooling = "marked" if probe.logits_mask else picks or "none"
     pack = _add_pack_tokens(probe, pooling, {place for place in places if place}, pad_id)
     tokens, positions, plan, rows, cells = pack.outputs
     _pack_stream(probe, stream, Packer(probe, pack))
@@ -67,7 +69,7 @@ def remove_padding(
 
     exits = {x for read in parts.values() for x in read & stream}
     for value in [value for node in graph for value in node.outputs if value in exits]:
-        _leave_stream(value, rows, stream, marked=bool(probe.marks))
+        _leave_stream(value, rows, stream, marked=bool(probe.logits_mask))
     for value, each in poolings.items():
         replace(
             value, _pooled(value, each, rows, None if picks else required(pack, "attention_mask"))
@@ -87,7 +89,7 @@ def remove_padding(
     pack.resize_outputs(5 if cells.uses() else 4)
     update(pack, causal=None if causal else 0, share=0 if causal and not shares else None)
     if shares and prefix and picks in ("last", "last_not_pad"):
-        update(pack, prefix=list(prefix), layers=len(attentions))
+        update(pack, prefix=list(prefix))
     return kinds
 
 
@@ -111,8 +113,7 @@ def _add_pack_tokens(probe: Probe, pooling: str, places: set[str], pad_id: int |
         shape = op.Concat(op.Shape(inputs.pixels, end=1), [probe.length], axis=0)
         ids, mask = (op.ConstantOfShape(shape, value=ir.tensor(np.array([n]))) for n in (0, 1))
         positions, vocab_size = None, 1
-    version = graph_version(pooling, probe.computes_padding)
-    checked = add_operator(first, "CheckVersion", x=ids, version=version)
+    checked = add_operator(first, "CheckVersion", x=ids, version=_native.GRAPH_VERSION)
     return add_operator(
         first,
         "PackTokens",
@@ -120,7 +121,7 @@ def _add_pack_tokens(probe: Probe, pooling: str, places: set[str], pad_id: int |
         input_ids=checked.outputs[0],
         attention_mask=mask,
         position_ids=positions,
-        logits_mask=probe.marks,
+        logits_mask=probe.logits_mask,
         vocab_size=vocab_size,
         max_length=probe.max_length,
         pooling=pooling,

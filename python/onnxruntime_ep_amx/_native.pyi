@@ -13,6 +13,7 @@ _Fields: TypeAlias = list[tuple[str, str, bool]]  # name, type, optional
 DOMAIN: str
 GRAPH_VERSION: int
 MAX_RUN_TOKENS: int
+LAYER_INPUTS: list[tuple[str, str, bool]]
 PAGE_TOKENS: int
 TOKEN_BITS: int
 TUNED_ROWS: list[int]

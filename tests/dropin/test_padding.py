@@ -95,8 +95,8 @@ def assert_close(actual, expected):
 def test_without_a_pad_id_every_place_is_stocks(family, name, isa):
     path, feeds = family(name), feeds_of()
     feeds["input_ids"][feeds["input_ids"] == PAD] = 0
-    layers = attributes(fused_graph(path), "Attention")
-    assert [layer["keyless"].decode() for layer in layers] == [FAMILIES[name][3]] * 2
+    (layers,) = attributes(fused_graph(path), "Layers")
+    assert (layers["keyless"].decode(), len(layers["windows"])) == (FAMILIES[name][3], 2)
     assert_close(
         open_session(fused_graph(path)).run(None, feeds)[0], stock(path).run(None, feeds)[0]
     )

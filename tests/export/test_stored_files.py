@@ -13,6 +13,7 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import MANIFEST_KEY, read_config, read_manifest
 from onnxruntime_ep_amx.stored.onnx_files import load_model
 from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.graphs import stacked_layers
 from tests.support.reference import (
     FP32_TOLERANCE,
     load_reference,
@@ -138,9 +139,8 @@ def test_int8_keeps_the_first_tenth_and_the_last_layer_in_bf16(tmp_path, capsys)
     checkpoint = make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=10)
     folder = export_model(checkpoint, tmp_path / "out", weights="int8")
     formats = [
-        _native.describe_weights(node.inputs[1].const_value.numpy())[2]
-        for node in load_model(folder / "model.onnx").graph
-        if node.op_type == "Linear"
+        _native.describe_weights(layer["output"].const_value.numpy())[2]
+        for layer in stacked_layers(load_model(folder / "model.onnx").graph)
     ]
     assert formats == ["bf16", *["int8"] * 8, "bf16"]
     assert "layers 0, 9 as bf16" in capsys.readouterr().err

@@ -75,7 +75,7 @@ def test_a_tied_head_is_stored_once_and_runs_for_marked_tokens_alone(language_mo
     assert [user.op_type for user in table.consumers()] == ["Embedding", "Linear"]
     assert not any(VOCAB_SIZE in value.shape for value in graph.initializers.values())
     assert graph.outputs[0].producer().op_type == "Linear"
-    assert [len(node.inputs) for node in nodes(folder, "Attention")] == [3, 4]
+    assert [node.inputs[2].producer().op_type for node in nodes(folder, "Layers")] == ["PackTokens"]
 
 
 @pytest.mark.parametrize(("factor", "tables"), [(1, 1), (2, 2)])

@@ -26,7 +26,7 @@ def holding(model, language_model):
     """The same model, with a cache for so many tokens."""
 
     def make(tokens, kind=LanguageModel, **options):
-        megabytes = (tokens + 1) * DEFAULT_MB / model.cache.capacity
+        megabytes = (tokens + 33) * DEFAULT_MB / model.cache.room if tokens else 0
         return kind(language_model().folder, threads=1, kv_cache_mb=megabytes, **options)
 
     return make
@@ -75,7 +75,7 @@ def test_replies_that_do_not_fit_together_wait_and_come_out_the_same(model, hold
 
 
 def test_a_shared_start_takes_its_room_once(holding, caplog):
-    engine = Engine(holding(256), prefill_tokens=999, draft_tokens=0)
+    engine = Engine(holding(320), prefill_tokens=999, draft_tokens=0)
     for last in range(3, 7):
         engine.add([*PROMPTS[0], last], Options(9))
     assert [len(engine.step()) for _ in range(9)] == [4] * 9
@@ -83,7 +83,7 @@ def test_a_shared_start_takes_its_room_once(holding, caplog):
 
 
 def test_engines_that_evict_each_other_say_so(model, holding, caplog):
-    small = holding(128)
+    small = holding(160)
     engines = [Engine(small), Engine(small)]
     replies = [each.add(prompt, SAMPLED) for each, prompt in zip(engines, PROMPTS, strict=False)]
     while any(engines):
@@ -94,13 +94,13 @@ def test_engines_that_evict_each_other_say_so(model, holding, caplog):
 
 
 def test_the_context_ends_where_the_cache_does(holding, caplog):
-    generator = holding(64, amx.Generator)
-    reply = generator.generate(" no" * 40, None)
-    assert (generator.max_tokens, reply.finish_reason) == (48, "context")
+    generator = holding(96, amx.Generator)
+    reply = generator.generate(" no" * 56, None)
+    assert (generator.max_tokens, reply.finish_reason) == (64, "context")
     (warning,) = caplog.messages
-    assert "at 48 tokens, which is what the key-value cache holds" in warning
+    assert "at 64 tokens, which is what the key-value cache holds" in warning
     with pytest.raises(AmxError, match="raise kv_cache_mb"):
-        generator.generate(" no" * 48)
+        generator.generate(" no" * 64)
 
 
 @pytest.mark.parametrize("tokens", [0, 64])

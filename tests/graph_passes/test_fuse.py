@@ -37,9 +37,7 @@ def test_the_graph_is_the_documented_one(exported, capsys):
 
     assert [node.op_type for node in model.graph] == [
         *("CheckVersion", "PackTokens", "RotaryTable", "Gather", "Cast"),
-        *("QkvProjection", "Attention", "Linear", "Mlp"),
-        *("QkvProjection", "Attention", "Gather", "Linear", "Mlp"),
-        *("RmsNorm", "Head"),
+        *("Layers", "Head"),
     ]
     assert {name: a.value for name, a in model.graph[1].attributes.items()} == {
         "vocab_size": 419,
@@ -47,7 +45,6 @@ def test_the_graph_is_the_documented_one(exported, capsys):
         "pooling": "last_not_pad",
         "pad_id": 0,
         "prefix": (5, 6),
-        "layers": 2,
     }
     assert not report.left
     assert "2 QkvProjection, 2 Attention, 2 Linear, 2 Mlp" in capsys.readouterr().err

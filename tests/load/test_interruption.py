@@ -12,6 +12,7 @@ from onnxruntime_ep_amx.export import export_model
 from tests.load.traffic import Traffic
 from tests.operators.nodes import REFUSALS, open_session
 from tests.support.checkpoints import make_checkpoint
+from tests.support.graphs import unstacked
 
 
 def test_terminate_stops_a_long_first_run(tmp_path):
@@ -25,8 +26,11 @@ def test_terminate_stops_a_long_first_run(tmp_path):
     assert_equal(traffic.serve(session), traffic.expected)
 
 
-def test_first_runs_that_end_between_two_layers(traffic):
+def test_first_runs_that_end_between_two_layers(isa, tmp_path):
     """One layer has then kept the prefix, more than once, and the other has not."""
+    checkpoint = make_checkpoint(tmp_path / "checkpoint")
+    with unstacked():
+        traffic = Traffic(export_model(checkpoint, tmp_path / "out", template="A review: {text}"))
     model = onnx.load(traffic.path)
     graph = model.graph
     # A Reshape after the first attention, which fails for as long as the shape that we feed is bad.

@@ -14,7 +14,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.running.kv_cache import Keep, KvCache
 from onnxruntime_ep_amx.running.model import Model
 from onnxruntime_ep_amx.running.sessions import open_session, warn_once
@@ -27,9 +26,11 @@ FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 def megabytes(folder, tokens):
+    """Of a cache that holds one row of so many tokens, a whole number of pages."""
     config = read_config(folder)
-    floats = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    return tokens * floats * 4 / 2**20
+    head = 2 * 32 * (4 + 2 * 32 * -(-config["head_dim"] // 32))  # Scales, and 16-bit channels.
+    pages = tokens // 16 if tokens <= 32 else tokens // 32 + 1
+    return pages * head * config["num_hidden_layers"] * config["num_key_value_heads"] / 2**20
 
 
 class Marked:
@@ -41,9 +42,7 @@ class Marked:
         packing = next(node for node in graph.node if node.op_type == "PackTokens")
         packing.input[2:] = ["position_ids", "logits_mask"]
         next(each for each in packing.attribute if each.name == "pooling").s = b"marked"
-        index, first = next(
-            each for each in enumerate(graph.node) if each[1].op_type == "Attention"
-        )
+        index, first = next(each for each in enumerate(graph.node) if each[1].op_type == "Layers")
         graph.node.insert(index + 1, onnx.helper.make_node("Reshape", ["y", "shape"], first.output))
         first.output[0] = "y"
         for name in ("position_ids", "logits_mask", "shape"):
@@ -53,10 +52,7 @@ class Marked:
         del graph.value_info[:]
         graph.output[0].type.tensor_type.ClearField("shape")
         onnx.save(model, place / "marked.onnx")
-        self._open(place, 1)  # The size of a page depends on the back end, so measure one.
-        self.run(marking([[5]]))
-        self.token_bytes = self.cache.stats().bytes / _native.PAGE_TOKENS
-        self._open(place, tokens * self.token_bytes / 2**20)
+        self._open(place, megabytes(folder, tokens))
 
     def _open(self, place, budget):
         self.cache = KvCache(budget)
@@ -109,15 +105,15 @@ def windowed(family, exported):
     return exported(family("qwen2 with a window", "classify"), weights="bf16")
 
 
-@pytest.mark.parametrize("tokens", [16, 112, 4096])
+@pytest.mark.parametrize("tokens", [16, 160, 4096])
 def test_no_bit_changes(windowed, tmp_path, isa, tokens):
     model = Marked(windowed, tmp_path, tokens)
     for feed, keep in traffic(tokens, 25):
         model.computes(feed, keep)
     stats = model.cache.stats()
     assert stats.hit_tokens > 0 and stats.held_tokens <= model.cache.capacity == tokens
-    assert stats.bytes <= tokens * model.token_bytes
-    assert tokens != 112 or stats.evicted_tokens > 0
+    assert stats.bytes <= megabytes(windowed, tokens) * 2**20
+    assert tokens != 160 or stats.evicted_tokens > 0
 
 
 def test_rows_that_share_only_their_first_page_decode_to_their_own_bits(windowed, tmp_path, isa):
@@ -166,7 +162,7 @@ def test_wrong_guesses_take_no_room(windowed, tmp_path):
     model, (row,) = Marked(windowed, tmp_path, 4096), random_rows([100])
     for end in range(1, 101):
         model.run(marking([[*row[:end], 1, 2, 1]], last=4))
-    assert model.cache.stats().bytes <= KvCache.room_for(103) * model.token_bytes
+    assert model.cache.stats().bytes <= megabytes(windowed, KvCache.room_for(103) - 32) * 2**20
 
 
 def test_a_row_past_the_budget_is_right_and_reported(windowed, caplog):
@@ -191,7 +187,7 @@ def test_cached_tokens_do_not_count_against_the_limit_of_a_run(windowed, tmp_pat
 
 
 def test_texts_that_never_return_neither_fill_the_cache_nor_flush_it(windowed):
-    model = Model(windowed, kv_cache_mb=megabytes(windowed, 1024))
+    model = Model(windowed, kv_cache_mb=megabytes(windowed, 1280))
     texts = iter(random_rows([100] * 200, seed=1))
     policies = random_rows([150, 201, 250])
     model.run([Encoded(next(texts)) for _ in range(40)])
@@ -204,15 +200,22 @@ def test_texts_that_never_return_neither_fill_the_cache_nor_flush_it(windowed):
     model.run([Encoded(next(texts)) for _ in range(40)])
     for policy in policies:
         assert len(policy) - 8 < model.cache.cached([*policy, 1]) <= len(policy)
-    assert model.cache.stats().held_tokens <= 150 + 201 + 250 + 3 * 9 + 1024 // 4
+    assert model.cache.stats().held_tokens <= 150 + 201 + 250 + 3 * 9 + 1280 // 4
 
 
 def test_the_least_recently_used_row_goes_first_and_from_its_end(windowed, tmp_path):
-    model, (a, b, c) = Marked(windowed, tmp_path, 160), random_rows([64, 64, 64])
+    model, (a, b, c) = Marked(windowed, tmp_path, 7 * 32), random_rows([64, 64, 64])
     for row in (a, b, a, c):
         model.run(marking([row]))
     assert [model.cache.cached([*row, 1]) for row in (a, b, c)] == [64, 32, 64]
     assert model.cache.stats().evicted_tokens == 32
+
+
+def test_qwen3s_shape_takes_16_bits_a_value(checkpoint, exported):
+    """An eighth of 2,048 MB, for an eighth of its heads."""
+    shape = {"num_hidden_layers": 28, "num_key_value_heads": 1, "head_dim": 128}
+    folder = exported(checkpoint(num_attention_heads=1, **shape))
+    assert Model(folder, kv_cache_mb=2048 / 8).cache.capacity == 18_400
 
 
 def test_bulk_work_keeps_a_start_that_its_rows_share(windowed):

@@ -2,11 +2,11 @@
 add_library(checks OBJECT EXCLUDE_FROM_ALL kernel_check.cc)
 target_link_libraries(checks PRIVATE amx_settings)
 add_executable(kernel_check EXCLUDE_FROM_ALL)
-target_link_libraries(kernel_check PRIVATE checks amx_kernels)
+target_link_libraries(kernel_check PRIVATE checks amx_cache amx_kernels)
 
 # The same program with AVX2 where the portable code belongs, to show that an old CPU refuses it.
 add_executable(planted_leak EXCLUDE_FROM_ALL)
-target_link_libraries(planted_leak PRIVATE checks amx_kernels)
+target_link_libraries(planted_leak PRIVATE checks amx_cache amx_kernels)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_link_options(planted_leak PRIVATE

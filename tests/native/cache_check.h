@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
+#include "cache/kv_cache.h"
 #include "kernels/error.h"
 #include "kernels/key_path.h"
-#include "kernels/kv_cache.h"
 #include "kernels/thread_pool.h"
 
 namespace amx::check {
@@ -17,7 +17,7 @@ class CacheClient {
   static constexpr Heads kHeads{1, 1, 1};
   static constexpr size_t kLayers = 2;
   static constexpr size_t kRows = 3;
-  static constexpr size_t kLongest = 90;
+  static constexpr size_t kLongest = 130;
   static constexpr PlanRules kRules{
       .vocab_size = 2, .max_length = kLongest, .pooling = Pooling::kMarked};
 
@@ -26,8 +26,10 @@ class CacheClient {
 
   void step() {
     change_rows();
-    const Batch batch{
-        {ids_[0], kRows, kLongest}, {mask_[0], kRows, kLongest}, {}, {marks_[0], kRows, kLongest}};
+    const Batch batch{{ids_[0], kRows, kLongest},
+                      {mask_[0], kRows, kLongest},
+                      {},
+                      {logits_mask_[0], kRows, kLongest}};
     KvCache::Run run(cache_, static_cast<Keep>(random_() % 3));
     std::vector<RowStart> starts = find_row_starts(batch, kRules);
     PagePlan pages;
@@ -54,7 +56,7 @@ class CacheClient {
       for (size_t column = 0; column < kLongest; ++column) {
         if (column + 3 >= kept) ids_[row][column] = random_() % 5 == 0;
         mask_[row][column] = column < length;
-        marks_[row][column] = column < length && column + marked >= length;
+        logits_mask_[row][column] = column < length && column + marked >= length;
       }
     }
   }
@@ -67,34 +69,31 @@ class CacheClient {
 
   void run_layer(size_t layer, std::span<const RowStart> starts, const TokenPlan& plan,
                  const PagePlan& pages) const {
-    std::vector<float> values(plan.ids.size() * kHeads.kv_width());
-    const Matrix<float> kv{values.data(), plan.ids.size(), kHeads.kv_width()};
+    std::vector<float> keys(plan.ids.size());
     for (size_t row = 0; row < kRows; ++row) {
       size_t column = starts[row].cached;
-      for (const int32_t token : plan.tokens_of(row)) {
-        kv[token][0] = key(layer, row, column++);
-        kv[token][1] = -kv[token][0];
-      }
+      for (const int32_t token : plan.tokens_of(row)) keys[token] = key(layer, row, column++);
     }
-    const AttentionJob job{.q = {},
-                           .kv = kv,
-                           .pages = cache_->layer(layer),
-                           .starts = pages.starts.data(),
-                           .block_table = pages.block_table.data(),
-                           .parents = plan.parents.data(),
-                           .columns = plan.columns.data(),
-                           .heads = kHeads,
-                           .out = {}};
-    write_pages(job.pages, kv, pages.stores, pages.copies, ThreadPool(1));
+    const KvPages memory = cache_->layer(layer);
+    const auto slots = [&](size_t page) { return reinterpret_cast<float*>(memory.head(page, 0)); };
+    for (const auto [token, page] : pages.stores)
+      slots(page)[slot_of(plan.columns[token])] = keys[token];
+    for (const auto [from, to, end] : pages.copies)
+      std::copy_n(slots(from), slot_of(end), slots(to));
+
+    const Plan tree{.parents = plan.parents,
+                    .columns = plan.columns,
+                    .starts = pages.starts,
+                    .block_table = pages.block_table};
     for (size_t row = 0; row < kRows; ++row) {
       if (plan.tokens_of(row).empty()) continue;
       const auto last = static_cast<size_t>(plan.tokens_of(row).back());
-      const KeyPath path(job, {last, last + 1});
+      const KeyPath path(tree, 0, {last, last + 1});
       require(path.size() == lengths_[row], "a path has ", path.size(), " tokens");
       for (size_t i = 0; i < path.size(); ++i) {
-        const float expected = key(layer, row, i);
-        require(*path.head(i, 0) == expected && *path.head(i, 1) == -expected, "token ", i,
-                " of a row has another's keys");
+        const float found =
+            i < path.cached() ? slots(path.page(i))[slot_of(i)] : keys[path.token(i)];
+        require(found == key(layer, row, i), "token ", i, " of a row has another's keys");
       }
     }
   }
@@ -104,17 +103,16 @@ class CacheClient {
   size_t lengths_[kRows] = {};
   int64_t ids_[kRows][kLongest] = {};
   int64_t mask_[kRows][kLongest] = {};
-  int64_t marks_[kRows][kLongest] = {};
+  int64_t logits_mask_[kRows][kLongest] = {};
 };
 
 inline void check_cache(unsigned seed) {
-  const size_t capacity = kPageTokens * (1 + seed * 7 % 40);
-  const size_t budget =
-      capacity * CacheClient::kLayers * CacheClient::kHeads.kv_width() * sizeof(float);
+  const size_t pages = 1 + seed * 7 % 30;
+  const size_t capacity = tokens_in(pages);
+  const size_t budget = pages * CacheClient::kLayers * PageLayout{CacheClient::kHeads.size}.bytes();
   const auto cache = std::make_shared<KvCache>(budget);
   cache->add_planner(CacheClient::kRules);
-  for (size_t layer = 0; layer < CacheClient::kLayers; ++layer)
-    cache->add_layer(CacheClient::kHeads, 0);
+  cache->add_layers(CacheClient::kHeads, CacheClient::kLayers);
 
   const size_t threads = 1 + seed % 3;
   ThreadPool(threads).for_each(threads, [&](size_t thread) {
@@ -134,13 +132,13 @@ inline void check_cache(unsigned seed) {
   for (int attempt = 0; attempt < 2; ++attempt) {  // The first may have to pin a page to copy it.
     KvCache::Run run(cache, Keep::kAll);
     std::vector<RowStart> starts = find_row_starts(batch, rules);
-    PagePlan pages;
-    run.read(starts, pages);
-    run.write(starts, plan_tokens(batch, rules, starts), {}, pages);
+    PagePlan planned;
+    run.read(starts, planned);
+    run.write(starts, plan_tokens(batch, rules, starts), {}, planned);
     run.commit();
   }
-  require(capacity == kPageTokens || cache->stats().held == capacity, "it can hold only ",
-          cache->stats().held, " tokens of ", capacity);
+  require(pages == 1 || cache->stats().held == capacity, "it can hold only ", cache->stats().held,
+          " tokens of ", capacity);
 }
 
 }  // namespace amx::check

@@ -121,6 +121,12 @@ class Trial {
     }
   }
 
+  // Just once, for a job that prepares another.
+  template <class Job>
+  void run_plainly(const Job& job) const {
+    isa_.backend()->run(job, {ThreadPool(1), {}});
+  }
+
   // `noise` is the deviation that rounding gives to results of about 1. None may be off by six
   // times that, in proportion to its row's largest.
   static void expect(Matrix<const float> actual, double noise, const auto& expected_row) {

@@ -244,7 +244,8 @@ def test_damaged_weights(op_type, name):
         (f"take {len(packed)} bytes, but there are {2 * len(packed)}", np.tile(packed, 2)),
         ("not packed", np.zeros_like(packed)),
         ("format version 3.*upgrade", with_header(packed, "version", 3)),
-        ("damaged header", with_header(packed, "format", 2)),
+        ("damaged header", with_header(packed, "version", 0)),
+        ("(bytes|gated)", with_header(packed, "format", 2)),
         ("damaged header", with_header(packed, "format", 3)),
         ("(gated|bytes)", with_header(packed, "gated", 1 - was_gated)),
         ("0 outputs", with_header(packed, "outputs", 0)),
@@ -286,10 +287,9 @@ def test_weights_that_disagree():
         ("PackTokens", {"pooling": "marked"}, "logits_mask and the pooling 'marked' need"),
         ("PackTokens", {"pad_id": None}, "attribute pad_id is missing"),
         ("PackTokens", {"max_length": 3}, "row 0 has 4 tokens, and the model's limit is 3"),
-        ("PackTokens", {"prefix": [1]}, "attribute layers is missing"),
-        ("PackTokens", {"prefix": [50], "layers": 1}, "the prefix holds 50"),
-        ("PackTokens", {"prefix": [1] * 5, "layers": 1}, "the prefix is longer than max_length"),
-        ("PackTokens", {"prefix": [1], "layers": 1, "pooling": "none"}, "a prefix needs pooling"),
+        ("PackTokens", {"prefix": [50]}, "the prefix holds 50"),
+        ("PackTokens", {"prefix": [1] * 5}, "the prefix is longer than max_length"),
+        ("PackTokens", {"prefix": [1], "pooling": "none"}, "a prefix needs pooling"),
     ],
 )
 def test_a_bad_attribute(op_type, changes, cause):
@@ -333,7 +333,7 @@ def test_relative_positions_that_do_not_fit(changes, cause):
     [
         ("PackTokens", {"causal": 2}, "must be 0 or 1"),
         ("PackTokens", {"causal": 0, "share": 1}, "only under a causal mask"),
-        ("PackTokens", {"causal": 0, "prefix": [1], "layers": 1}, "a prefix needs rows that share"),
+        ("PackTokens", {"causal": 0, "prefix": [1]}, "a prefix needs rows that share"),
         ("PackTokens", {"more_outputs": ["cells"]}, "cells needs share = 0"),
         ("Attention", {"window": 0}, "window is 0"),
         ("Mlp", {"activation": "mish"}, "not 'mish'"),

@@ -48,12 +48,14 @@ def test_each_count_mutated(folder):
             if node.domain == DOMAIN and attribute.type == attribute.INT:
                 right = attribute.i
                 for attribute.i in (0, -1, right - 1, right + 1, 2 * right, 2**30, 2**62):
+                    if attribute.name.endswith("_norm") and attribute.i in (0, 1):
+                        continue  # A flag, which is no count.
                     refused = is_refused(model, expected)
                     is_known = attribute.name == "version" and 1 <= attribute.i <= GRAPH_VERSION
                     assert refused or is_known or node.op_type == "PackTokens"
                 attribute.i = right
                 mutated.add(attribute.name)
-    assert mutated >= {"heads", "kv_heads", "head_dim", "vocab_size", "max_length", "layers"}
+    assert mutated >= {"heads", "kv_heads", "head_dim", "vocab_size", "max_length"}
 
 
 def test_each_weight_resized(folder):

@@ -4,15 +4,19 @@ A token's history is the (id, position, column) of everything that it attends to
 if each row finds its own history there, and is as small as can be if none is in it twice.
 """
 
+import functools
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from onnx import TensorProto, helper, numpy_helper
 
-from tests.operators.nodes import open_node, run_node, seeded
+from onnxruntime_ep_amx._native import DOMAIN
+from tests.operators.nodes import REFUSALS, open_session, run_node, seeded
 
 PAD = 2
 RULES = {"vocab_size": 3, "max_length": 12}  # So few ids that rows often begin alike.
@@ -113,6 +117,31 @@ def test_a_bidirectional_plan_shares_nothing_and_keeps_every_token(batch, poolin
     assert cells.tolist() == np.flatnonzero(kept).tolist()
 
 
+def with_two_layers(attributes):
+    """PackTokens and two Attention nodes. A run can fail at a Reshape between those."""
+    inputs, outputs = [*Batch._fields], ["tokens", "positions", "plan", "rows"]
+    ours = functools.partial(helper.make_node, domain=DOMAIN)
+    layout = {"heads": 1, "kv_heads": 1, "head_dim": 2, "scale": 1.0}
+    tables = [numpy_helper.from_array(np.zeros((99, n), np.float32), f"table{n}") for n in (2, 4)]
+    nodes = [
+        ours("PackTokens", inputs, outputs, **attributes),
+        helper.make_node("Gather", ["table2", "tokens"], ["q"]),
+        helper.make_node("Gather", ["table4", "tokens"], ["kv"]),
+        ours("Attention", ["q", "kv", "plan"], ["first"], **layout),
+        helper.make_node("Reshape", ["first", "shape"], ["next"]),
+        ours("Attention", ["next", "kv", "plan"], ["y"], **layout),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "two layers",
+        [helper.make_tensor_value_info(x, TensorProto.INT64, None) for x in (*inputs, "shape")],
+        [helper.make_empty_tensor_value_info(name) for name in (*outputs, "y")],
+        tables,
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
 @seeded(150)
 @given(batches(), POOLINGS, st.data())
 def test_a_prefix_is_computed_until_attention_has_kept_it(batch, pooling, data):
@@ -120,17 +149,19 @@ def test_a_prefix_is_computed_until_attention_has_kept_it(batch, pooling, data):
     prefix = shared + data.draw(st.lists(IDS, min_size=0 if shared else 1, max_size=3))
     fixed = tuple((token, place, place) for place, token in enumerate(prefix))
     pooled = list(batch.pooled(pooling))
-    attributes = dict(pooling=pooling, pad_id=PAD, prefix=prefix, layers=2, **RULES)
-    plan_batch = open_node("PackTokens", batch._asdict(), **attributes)
+    attributes = dict(pooling=pooling, pad_id=PAD, prefix=prefix, **RULES)
+    session = open_session(with_two_layers(attributes))
 
-    for _ in range(attributes["layers"]):
-        tokens, positions, plan, rows = plan_batch()
-        computed = computed_histories(tokens, positions, plan)
-        assert [computed[token] for token in rows] == pooled
-        assert sorted(computed) == sorted(set(starts([fixed, *pooled])))
-        q, kv = (np.zeros((len(tokens), width), np.float32) for width in (2, 4))
-        layout = {"heads": 1, "kv_heads": 1, "head_dim": 2}
-        run_node("Attention", {"q": q, "kv": kv, "plan": plan}, scale=1.0, **layout)
+    def plan_batch(shape=(0, 0)):
+        return session.run(None, batch._asdict() | {"shape": np.int64(shape)})[:4]
+
+    for _ in range(2):  # One layer keeps it, more than once, and the other does not.
+        with pytest.raises(REFUSALS, match="Reshape"):
+            plan_batch(shape=(1, 1))
+    tokens, positions, plan, rows = plan_batch()
+    computed = computed_histories(tokens, positions, plan)
+    assert [computed[token] for token in rows] == pooled
+    assert sorted(computed) == sorted(set(starts([fixed, *pooled])))
 
     *plan, rows = plan_batch()
     computed = computed_histories(*plan, cached=fixed)

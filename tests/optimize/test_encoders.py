@@ -21,7 +21,7 @@ from onnxruntime_ep_amx.stored.onnx_files import load_model, save_model
 from onnxruntime_ep_amx.tools.optimize import optimize_model
 from tests.support.checkpoints import make_model
 from tests.support.families import CASES
-from tests.support.graphs import fuse_unpacked, interpret, torch_export
+from tests.support.graphs import fuse_unpacked, interpret, stacked_layers, torch_export
 from tests.support.reference import (
     FP32_TOLERANCE,
     load_reference,
@@ -272,8 +272,7 @@ def test_vit(tmp_path):
     onnx.save(graph, path)
 
     fused = optimize_model(path, tmp_path / "out") / "model.onnx"
-    operators = [node.op_type for node in load_model(fused).graph if node.domain]
-    assert operators.count("Attention") == operators.count("Mlp") == 2
+    assert len(stacked_layers(load_model(fused).graph)) == 2
     session = open_session(fused)
     results = session.run(None, {"pixel_values": images.numpy()})
     alone = session.run(None, {"pixel_values": images.numpy()[3:4]})
@@ -289,8 +288,7 @@ def test_the_hubs_onnx_folder(tmp_path):
     )
     texts = ["How do I reset my PIN?", "Café au lait, s'il vous plaît", "A longer one. " * 20]
     fused = optimize_model(folder, tmp_path / "out")
-    operators = [node.op_type for node in load_model(fused / "model.onnx").graph if node.domain]
-    assert operators.count("Attention") == operators.count("Mlp") == 6
+    assert len(stacked_layers(load_model(fused / "model.onnx").graph)) == 6
     reference = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     # The errors of six layers add up to the root of three times those of two.
     error = relative_error(Embedder(fused).encode(texts), reference.encode(texts))

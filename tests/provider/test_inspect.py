@@ -13,8 +13,9 @@ from onnxruntime_ep_amx.tools.inspection import report
 from onnxruntime_ep_amx.tools.inspection.roofline import Roofline, measure_roofline
 from tests.cli.conftest import cli  # noqa: F401
 from tests.provider.graphs import INPUTS, OUTPUTS, QKV, every_kernel, make_model, normal, weights
-from tests.support.checkpoints import AWKWARD, DECODER
+from tests.support.checkpoints import AWKWARD, DECODER, make_checkpoint
 from tests.support.families import FAMILIES, WINDOW
+from tests.support.graphs import unstacked
 
 AMX, CPU = "AmxExecutionProvider", "CPUExecutionProvider"
 
@@ -73,9 +74,11 @@ def test_every_node_by_name(outruns_stock, inspect):
     assert "CPU head MatMul it has under 256" in text
 
 
-def test_a_fused_model(inspect, exported):
-    batch, tokens = 3, 10
-    text, costs = inspect(exported("classifier").folder, "--batch", batch, "--tokens", tokens)
+def test_a_fused_model(inspect, tmp_path):
+    batch, tokens, checkpoint = 3, 10, make_checkpoint(tmp_path / "checkpoint")
+    with unstacked():
+        parts = amx.export_model(checkpoint, tmp_path / "parts")
+    text, costs = inspect(parts, "--batch", batch, "--tokens", tokens)
     assert re.search("Amx a fused operator .*2 Mlp", text)
     hidden, queries = AWKWARD["hidden_size"], AWKWARD["num_attention_heads"] * DECODER["head_dim"]
     # Of the two layers, the last runs for one token of each text.
@@ -84,6 +87,12 @@ def test_a_fused_model(inspect, exported):
     mlp = 2 * batch * (tokens + 1) * 3 * hidden * AWKWARD["intermediate_size"]
     assert costs[AMX, "Mlp"][0] == mlp
     assert costs[CPU, "Gather"][1] < 4 * AWKWARD["vocab_size"] * hidden
+
+    whole = amx.export_model(checkpoint, tmp_path / "whole")
+    of_parts = sum(costs[AMX, name][0] for name in ("QkvProjection", "Attention", "Linear", "Mlp"))
+    text, costs = inspect(whole, "--batch", batch, "--tokens", tokens)
+    assert re.search("Amx a fused operator .*1 Layers", text)
+    assert costs[AMX, "Layers"][0] == of_parts
 
 
 def test_joint_gemms_and_residuals(outruns_stock, inspect):
@@ -96,11 +105,15 @@ def test_joint_gemms_and_residuals(outruns_stock, inspect):
 def test_bidirectional_attention_with_and_without_a_window(inspect, tmp_path):
     checkpoint = FAMILIES["modernbert"].save(tmp_path / "checkpoint", head="tag")
     tokens = 2 * WINDOW + 5
-    _, costs = inspect(amx.export_model(checkpoint, tmp_path / "out"), "--tokens", tokens)
+    with unstacked():
+        _, costs = inspect(amx.export_model(checkpoint, tmp_path / "parts"), "--tokens", tokens)
     near = sum(abs(i - j) <= WINDOW for i in range(tokens) for j in range(tokens))
     pairs = 2 * tokens**2 + 2 * near  # Of the four layers, the first and the last are global.
     width = json.loads((checkpoint / "config.json").read_text())["hidden_size"]
     assert costs[AMX, "Attention"][0] == pytest.approx(4 * width * pairs)
+    of_parts = sum(costs[AMX, name][0] for name in ("QkvProjection", "Attention", "Linear", "Mlp"))
+    _, costs = inspect(amx.export_model(checkpoint, tmp_path / "whole"), "--tokens", tokens)
+    assert costs[AMX, "Layers"][0] == pytest.approx(of_parts)
 
 
 def test_damaged_weights_are_named(inspect, exported, tmp_path):

@@ -6,8 +6,9 @@ from unittest import mock
 import torch
 
 from onnxruntime_ep_amx.graph_passes import fuse, pipeline
+from onnxruntime_ep_amx.graph_passes.operators import layers_of
 from onnxruntime_ep_amx.graph_passes.probing import compile_part
-from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN
+from onnxruntime_ep_amx.graph_passes.rewriting import DOMAIN, nodes_of
 from tests.support.operator_bodies import BODIES
 from tests.support.reference import padded, random_rows
 
@@ -35,6 +36,18 @@ def fuse_unpacked(model, **options):
     """Every pass but the packing of weights, which the reference bodies take plain."""
     with mock.patch.object(pipeline, "pack_weights"):
         return fuse(model, **options)
+
+
+def unstacked():
+    """Within it, the passes leave a node for each part of a layer, as up to graph version 4."""
+    return mock.patch.object(pipeline, "stack_layers")
+
+
+def stacked_layers(graph):
+    """The inputs of each layer, of a graph whose layers are all in one node."""
+    assert not nodes_of(graph, "Attention", "Mlp", domain=DOMAIN)
+    (node,) = nodes_of(graph, "Layers", domain=DOMAIN)
+    return layers_of(node)
 
 
 def interpret(model, feeds):

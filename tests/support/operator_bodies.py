@@ -6,10 +6,13 @@ is attended, and `causal`. Padding lies among the attended tokens, in the order 
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
 import onnxscript
+
+from onnxruntime_ep_amx import _native
 
 op: Any = onnxscript.opset23
 Tensor = Any
@@ -214,6 +217,46 @@ def gated_mlp(x: Tensor, gain: Tensor, gate_up: Tensor, down: Tensor, *, epsilon
     return mlp(x, gate_up, down, gain, residual=x, activation="silu", epsilon=epsilon)
 
 
+def layers(
+    x: Tensor,
+    plan: Tensor,
+    query_rows: Tensor,
+    final_gain: Tensor,
+    final_bias: Tensor,
+    *tensors: Tensor,
+    operands: list[int],
+    windows: list[int],
+    activation: str = "none",
+    epsilon: float = 0.0,
+    layer_norm: int = 0,
+    post_norm: int = 0,
+    **settings: Any,
+) -> Tensor:
+    def normed(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+        if layer_norm and gain is not None:
+            return BODIES["LayerNorm"](x, gain, bias, epsilon=epsilon)
+        return _normed(x, gain, epsilon)
+
+    heads = {name: settings[name] for name in ("heads", "kv_heads", "head_dim")}
+    given = (tensors[place] if place >= 0 else None for place in operands)
+    for index, window in enumerate(windows):
+        w = SimpleNamespace(**{name: next(given) for name, *_ in _native.LAYER_INPUTS})
+        rows = query_rows if index == len(windows) - 1 else None
+        n = normed(x, w.attention_gain, w.attention_bias)
+        extras = w.rotary, w.qkv_bias, w.q_gain, w.k_gain, rows
+        q, kv = qkv_projection(n, None, w.qkv, *extras, epsilon=epsilon, **heads)
+        tables = w.buckets, w.bucket_bias, w.bucket_keys, w.bucket_queries
+        y = attention(q, kv, plan, rows, *tables, window=window or 2**31, **settings)
+        y = _normed(linear(y, w.output, w.output_bias), w.attention_result_gain, epsilon)
+        x = n if post_norm else x
+        x = op.Add(x if rows is None else op.Gather(x, rows), y)
+
+        n = normed(x, w.mlp_gain, w.mlp_bias)
+        y = mlp(n, w.up, w.down, None, w.up_bias, w.down_bias, activation=activation)
+        x = op.Add(n if post_norm else x, _normed(y, w.mlp_result_gain, epsilon))
+    return normed(x, final_gain, final_bias)
+
+
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor = None, *, epsilon: float) -> Tensor:
     y = rms_norm(op.Sub(x, op.ReduceMean(x, [-1])), gain, epsilon=epsilon)
     return y if bias is None else op.Add(y, bias)
@@ -251,6 +294,7 @@ BODIES: dict[str, Callable[..., Any]] = {
     "PackTokens": pack_tokens,
     "Embedding": embedding,
     "RotaryTable": rotary_table,
+    "Layers": layers,
     "QkvProjection": qkv_projection,
     "Attention": attention,
     "Linear": linear,

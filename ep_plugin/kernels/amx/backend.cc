@@ -9,8 +9,7 @@ namespace {
 
 static_assert(HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2);
 
-constexpr BackendOf<Always<Bf16TileEngine>, Always<Int8TileEngine>, AttentionIn<TileAttention>>
-    kBackend;
+constexpr BackendOf<Always<Bf16TileEngine>, Always<Int8TileEngine>, TileAttention> kBackend;
 
 }  // namespace
 

@@ -1,8 +1,9 @@
 // int16 products without VNNI: a multiply and an add for each vector of them. It is compiled for
 // AVX2, and again for AVX-512 as avx512bw.
 #include "kernels/avx2/strassen_engine.h"
+#include "kernels/common/attention/int16_engine.h"
+#include "kernels/common/attention/vector_scheme.h"
 #include "kernels/common/backend_of.h"
-#include "kernels/common/int16_attention.h"
 #include "kernels/common/streaming_engine.h"
 
 namespace amx::AMX_BACKEND {
@@ -56,7 +57,7 @@ using Engines = ByRows<StreamingEngine<Int16Encoding, kMr, Vpmaddwd, Operands>, 
 
 // With 512 bits a multiply and an add share two ports, and so are no faster than two fp32 FMAs.
 using Attention =
-    std::conditional_t<kLanes == 16, AttentionIn<Fp32Attention>, AttentionInInt16<Vpmaddwd>>;
+    std::conditional_t<kLanes == 16, VectorAttention<>, VectorAttention<Int16Attention<Vpmaddwd>>>;
 
 constexpr BackendOf<Engines<Bf16AsInt16>, Engines<Int8AsInt16>, Attention> kBackend;
 

@@ -1,7 +1,8 @@
 // AVX-512 with VNNI: one instruction for 32 int16 products, or for 64 int8 products.
 #include "kernels/avx512/winograd_engine.h"
+#include "kernels/common/attention/int16_engine.h"
+#include "kernels/common/attention/vector_scheme.h"
 #include "kernels/common/backend_of.h"
-#include "kernels/common/int16_attention.h"
 #include "kernels/common/vnni.h"
 
 namespace amx::avx512 {
@@ -13,7 +14,7 @@ static_assert(HWY_TARGET == HWY_AVX3);
 constexpr size_t kMr = 12;
 
 constexpr BackendOf<ByPipes<Int16VnniEngine<kMr>, WinogradEngine<convert_stored<Bf16AsInt16>>>,
-                    Always<Int8VnniEngine<kMr>>, AttentionInInt16<Vpdpwssd>>
+                    Always<Int8VnniEngine<kMr>>, VectorAttention<Int16Attention<Vpdpwssd>>>
     kBackend;
 
 }  // namespace

@@ -1,7 +1,8 @@
 // AVX-VNNI: AVX-512's integer multiplies on AVX2's 16 registers of 256 bits.
 #include "kernels/avx2/strassen_engine.h"
+#include "kernels/common/attention/int16_engine.h"
+#include "kernels/common/attention/vector_scheme.h"
 #include "kernels/common/backend_of.h"
-#include "kernels/common/int16_attention.h"
 #include "kernels/common/vnni.h"
 
 namespace amx::avxvnni {
@@ -18,7 +19,7 @@ constexpr size_t kFewRows = 64;
 
 constexpr BackendOf<ByRows<Int16VnniEngine<kMr>, kFewRows,
                            StrassenEngine<kMr, Vpdpwssd, convert_stored<Bf16AsInt16>>>,
-                    Always<Int8VnniEngine<kMr>>, AttentionInInt16<Vpdpwssd>>
+                    Always<Int8VnniEngine<kMr>>, VectorAttention<Int16Attention<Vpdpwssd>>>
     kBackend;
 
 }  // namespace

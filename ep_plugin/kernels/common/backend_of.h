@@ -2,20 +2,20 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/common/attention.h"
-#include "kernels/common/linear.h"
-#include "kernels/common/mlp.h"
-#include "kernels/common/qkv.h"
-#include "kernels/common/row_wise.h"
+#include "kernels/common/gemm.h"
+#include "kernels/common/layers.h"
 
 namespace amx::AMX_BACKEND {
+
+template <GemmEngine Engine>
+inline constexpr GemmOf<Engine> kGemm;
 
 // Two engines with the same results: one for up to kFewRows rows, and one for more.
 template <GemmEngine Few, size_t kFewRows, GemmEngine Many>
 struct ByRows {
-  template <class Visit>
-  static void choose(size_t rows, Pipes /*pipes*/, const Visit& visit) {
-    rows <= kFewRows ? visit(Few()) : visit(Many());
+  static const Gemm& choose(size_t rows, Pipes /*pipes*/) {
+    if (rows <= kFewRows) return kGemm<Few>;
+    return kGemm<Many>;
   }
 };
 
@@ -23,42 +23,54 @@ struct ByRows {
 // either.
 template <GemmEngine Shared, GemmEngine SpareAdders>
 struct ByPipes {
-  template <class Visit>
-  static void choose(size_t rows, Pipes pipes, const Visit& visit) {
-    pipes == Pipes::kShared || rows <= Shared::kMr ? visit(Shared()) : visit(SpareAdders());
+  static const Gemm& choose(size_t rows, Pipes pipes) {
+    if (pipes == Pipes::kShared || rows <= Shared::kMr) return kGemm<Shared>;
+    return kGemm<SpareAdders>;
   }
 };
 
 template <class Engine>
 using Always = ByRows<Engine, 0, Engine>;
 
-// The engines for int8 also take int4, which the GEMM expands for them.
+// The engines for int8 also take int4, which the GEMM expands for them. The jobs for the parts of a
+// layer call the very steps that whole layers are made of.
 template <class Bf16Engines, class Int8Engines, class Attention>
 class BackendOf final : public Backend {
  public:
+  void run(const LayersJob& job, const Context& context) const override {
+    layers<Attention>(job, {context, gemm_for});
+  }
+
   void run(const LinearJob& job, const Context& context) const override {
-    with_engine(job.weights.format, job.x.rows, context.pipes,
-                [&]<class Engine>(Engine) { linear<Engine>(job, context); });
+    linear({{job.x}}, job.linear, {{job.out}, {job.residual}}, {context, gemm_for});
   }
 
   void run(const QkvJob& job, const Context& context) const override {
-    with_engine(job.weights.format, job.x.rows, context.pipes,
-                [&]<class Engine>(Engine) { qkv<Engine>(job, context); });
-  }
-
-  void run(const MlpJob& job, const Context& context) const override {
-    with_engine(job.down.format, job.x.rows, context.pipes,
-                [&]<class Engine>(Engine) { mlp<Engine>(job, context); });
+    const size_t size = job.qkv.heads.size;
+    const QueryTokens queries{job.query_rows, job.q.rows};
+    qkv({{job.x}, job.norm}, job.qkv,
+        job.query_rows != nullptr ? std::optional(queries) : std::nullopt,
+        {HeadArray::of(job.q, size), HeadArray::of(job.kv, size)}, {context, gemm_for});
   }
 
   void run(const AttentionJob& job, const Context& context) const override {
-    attention<Attention>(job, context);
+    const size_t size = job.attention.heads.size;
+    attention<Attention>({job.attention,
+                          job.plan,
+                          HeadArray::of(job.q, size),
+                          HeadArray::of(job.kv, size),
+                          {job.query_rows, job.q.rows},
+                          {job.out}},
+                         context);
+    copy_pages(job.attention, job.plan.copies);
   }
 
-  void run(const RmsNormJob& job, const Context& context) const override { rms_norm(job, context); }
+  void run(const MlpJob& job, const Context& context) const override {
+    mlp({{job.x}, job.norm}, job.mlp, {{job.out}, {job.residual}}, {context, gemm_for});
+  }
 
-  void run(const LayerNormJob& job, const Context& context) const override {
-    layer_norm(job, context);
+  void run(const NormJob& job, const Context& context) const override {
+    norm_rows({job.x}, job.norm, {}, {job.out}, context);
   }
 
   void run(const SumTokensJob& job, const Context& context) const override {
@@ -68,21 +80,13 @@ class BackendOf final : public Backend {
   void run(const HeadJob& job, const Context& context) const override { head(job, context); }
 
   KernelShape kernel_shape(WeightFormat format, size_t rows) const override {
-    KernelShape shape{};
-    with_engine(format, rows, vector_pipes(),
-                [&]<class Engine>(Engine) { shape = kernel_shape_of<Engine>(); });
-    return shape;
-  }
-
-  size_t encoded_page_bytes(size_t head_size) const override {
-    return Attention::encoded_page_bytes(head_size);
+    return gemm_for(format, rows, vector_pipes()).shape();
   }
 
  private:
-  template <class Visit>
-  static void with_engine(WeightFormat format, size_t rows, Pipes pipes, const Visit& visit) {
-    format == WeightFormat::kBf16 ? Bf16Engines::choose(rows, pipes, visit)
-                                  : Int8Engines::choose(rows, pipes, visit);
+  static const Gemm& gemm_for(WeightFormat format, size_t rows, Pipes pipes) {
+    return format == WeightFormat::kBf16 ? Bf16Engines::choose(rows, pipes)
+                                         : Int8Engines::choose(rows, pipes);
   }
 };
 

@@ -40,19 +40,55 @@ HWY_INLINE Extent extent_of(const float* row, size_t depth) {
           hn::ReduceSum(kF32, squares[0] + squares[1])};
 }
 
-HWY_INLINE auto round_to_int16(const float* from, Floats factor) {
-  const auto rounded = [&](const float* part) {
-    return hn::BitCast(kI16, hn::MulAdd(load(part), factor, splat(kRoundingBias)));
-  };
-  return hn::ConcatEven(kI16, rounded(from + kLanes), rounded(from));
+struct Int16Fit {
+  float factor;  // that the row, as it is now, is to be multiplied by
+  float scale;   // that gives back the row as it was
+  float norm;    // of that
+};
+
+// As large as it can be, with no element past `largest` and no norm past `norm_limit`. It may
+// overwrite the row.
+HWY_INLINE Int16Fit fit_to_int16(float* row, size_t depth, float largest, float norm_limit) {
+  Extent extent = extent_of(row, depth);
+  // Far from 1, squares would overflow or vanish.
+  const float unit = extent.peak > 0x1p-30F && extent.peak < 0x1p30F ? 1 : extent.peak;
+  if (unit != 1) [[unlikely]] {
+    for (size_t k = 0; k < depth; k += kLanes) store(load(row + k) * splat(1 / unit), row + k);
+    extent = extent_of(row, depth);
+  }
+  const float norm = std::sqrt(extent.squares);
+  if (!std::isfinite(norm)) [[unlikely]] {
+    // It gives NaN through its scale, and its integers must still be in range.
+    std::fill_n(row, depth, 0.0F);
+    return {0, std::numeric_limits<float>::quiet_NaN(), norm};
+  }
+  const float factor = std::min(largest / extent.peak, norm_limit / norm);
+  return {factor, unit / factor, unit * norm};
 }
 
-// The upper 16 bits of each lane are then its nearest bf16. Rounding a NaN could carry into its
-// sign, and leave a zero.
-HWY_INLINE auto round_to_bf16(Floats x) {
-  const auto rounded = hn::BitCast(kU32, x) + hn::Set(kU32, 0x8000);
-  const auto is_number = hn::RebindMask(kU32, hn::Eq(x, x));
-  return hn::BitCast(kU16, hn::IfThenElse(is_number, rounded, hn::Set(kU32, 0x7fc00000)));
+// The lanes of `first` and then those of `second`, as int16.
+HWY_INLINE auto round_to_int16(Floats first, Floats second, Floats factor) {
+  const auto rounded = [&](Floats x) {
+    return hn::BitCast(kI16, hn::MulAdd(x, factor, splat(kRoundingBias)));
+  };
+  return hn::ConcatEven(kI16, rounded(second), rounded(first));
+}
+
+HWY_INLINE auto round_to_int16(const float* from, Floats factor) {
+  return round_to_int16(load(from), load(from + kLanes), factor);
+}
+
+// The same in bf16. Rounding a NaN with all its low bits set would carry into its sign, and leave a
+// zero. Only a caller's data can hold one: a NaN that bf16 operands have made has those bits clear.
+template <bool kAnyNan = true>
+HWY_INLINE auto round_to_bf16(Floats first, Floats second) {
+  const auto rounded = [](Floats x) {
+    const auto bits = hn::BitCast(kU32, x);
+    const auto sum = bits + hn::Set(kU32, 0x8000);
+    return hn::BitCast(kU16,
+                       kAnyNan ? hn::IfThenElse(hn::RebindMask(kU32, x == x), sum, bits) : sum);
+  };
+  return hn::ConcatOdd(kU16, rounded(second), rounded(first));
 }
 
 template <class Encoding>
@@ -60,8 +96,6 @@ concept RowEncoding = requires(float* row, size_t depth, std::byte* out, size_t 
   // The size of one row's piece of a step.
   { Encoding::kStepInputs } -> std::convertible_to<size_t>;
   { Encoding::kStepBytes } -> std::convertible_to<size_t>;
-  // Whether part of a row can be encoded without seeing the rest.
-  { Encoding::kElementwise } -> std::convertible_to<bool>;
   // It may overwrite `row`. The pieces go `stride` bytes apart.
   { Encoding::encode(row, depth, out, stride) } -> std::same_as<RowScale>;
 };
@@ -86,8 +120,6 @@ struct EncodingOf {
 };
 
 struct Fp32Encoding : EncodingOf<float, 32> {
-  static constexpr bool kElementwise = true;
-
   static HWY_FLATTEN RowScale encode(const float* row, size_t depth, std::byte* out,
                                      size_t stride) {
     write(row, depth, out, stride, [](const float* from) { return load(from); });
@@ -96,21 +128,16 @@ struct Fp32Encoding : EncodingOf<float, 32> {
 };
 
 struct Bf16Encoding : EncodingOf<uint16_t, 32> {
-  static constexpr bool kElementwise = true;
-
   static HWY_FLATTEN RowScale encode(const float* row, size_t depth, std::byte* out,
                                      size_t stride) {
-    write(row, depth, out, stride, [](const float* from) {
-      return hn::ConcatOdd(kU16, round_to_bf16(load(from + kLanes)), round_to_bf16(load(from)));
-    });
+    write(row, depth, out, stride,
+          [](const float* from) { return round_to_bf16(load(from), load(from + kLanes)); });
     return {};
   }
 };
 
 // Scaled by the row's norm, so that no sum overflows: see kActivationNormLimit.
 struct Int16Encoding : EncodingOf<int16_t, 32> {
-  static constexpr bool kElementwise = false;
-
   static AMX_KERNEL RowScale encode(float* row, size_t depth, std::byte* out, size_t stride) {
     return encode(row, depth, out, stride, [](auto /*words*/) {});
   }
@@ -119,33 +146,19 @@ struct Int16Encoding : EncodingOf<int16_t, 32> {
   // Shows each vector of words to `inspect` as it is written.
   static RowScale encode(float* row, size_t depth, std::byte* out, size_t stride,
                          const auto& inspect) {
-    Extent extent = extent_of(row, depth);
-    // Far from 1, squares would overflow or vanish.
-    const float unit = extent.peak > 0x1p-30F && extent.peak < 0x1p30F ? 1 : extent.peak;
-    if (unit != 1) {
-      for (size_t k = 0; k < depth; k += kLanes) store(load(row + k) * splat(1 / unit), row + k);
-      extent = extent_of(row, depth);
-    }
-    const float norm = std::sqrt(extent.squares);
-    // A row that is not finite gives NaN through its scale; its integers must still be in range.
-    const bool finite = std::isfinite(norm);
-    if (!finite) std::fill_n(row, depth, 0.0F);
-    const float factor =
-        finite ? std::min(kInt16Limit / extent.peak, kActivationNormLimit / norm) : 0;
+    const Int16Fit fit = fit_to_int16(row, depth, kInt16Limit, kActivationNormLimit);
     write(row, depth, out, stride, [&](const float* from) {
-      const auto words = round_to_int16(from, splat(factor));
+      const auto words = round_to_int16(from, splat(fit.factor));
       inspect(words);
       return words;
     });
-    return {finite ? unit / factor : std::numeric_limits<float>::quiet_NaN()};
+    return {fit.scale};
   }
 };
 
 // The offset undoes `kWeightBias`, for instructions that need the weights unsigned.
 template <int32_t kWeightBias>
 struct Int8Encoding : EncodingOf<int8_t, 64> {
-  static constexpr bool kElementwise = false;
-
   static AMX_KERNEL RowScale encode(const float* row, size_t depth, std::byte* out, size_t stride) {
     const float scale = extent_of(row, depth).peak / kInt8Limit;
     const Floats factor = splat(1 / scale);

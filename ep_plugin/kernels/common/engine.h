@@ -85,7 +85,7 @@ concept GemmEngine =
       // How often the micro-kernel calls its second argument for each step.
       { Engine::kPrefetchesPerStep } -> std::convertible_to<size_t>;
       { Engine::kMr } -> std::convertible_to<size_t>;
-    } && (ArrangesStrips<Engine> ? !Engine::Encoding::kElementwise : Engine::kPlanes == 1);
+    } && (ArrangesStrips<Engine> || Engine::kPlanes == 1);
 
 // The usual engine, on the vector unit; others override what differs.
 template <class EncodingType, class SumType, size_t kStripRows>

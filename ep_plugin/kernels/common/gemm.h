@@ -9,39 +9,9 @@
 #include "kernels/common/engine.h"
 #include "kernels/common/int4.h"
 #include "kernels/common/operand.h"
+#include "kernels/common/strip_encoder.h"
 
 namespace amx::AMX_BACKEND {
-
-// One finished row of a task, as an epilogue sees it.
-template <class Sum>
-struct GemmRow {
-  size_t row;
-  Range columns;
-  const Sum* sums;
-  RowScale row_scale;
-  const float* column_scales;
-
-  // The results from `column` on. It may read, harmlessly, up to a vector past `columns`.
-  HWY_INLINE Floats operator[](size_t column) const {
-    const Sum* from = sums + (column - columns.begin);
-    if constexpr (std::is_same_v<Sum, float>) {
-      return load(from) * load(column_scales + column);
-    } else {
-      const Ints sum = hn::LoadU(kI32, from) - hn::Set(kI32, row_scale.offset);
-      return hn::ConvertTo(kF32, sum) * load(column_scales + column) * splat(row_scale.scale);
-    }
-  }
-};
-
-// What becomes of the sums. finish_row(GemmRow) is called on every piece of every row, and
-// prefetch_row(row, columns) somewhat earlier, since rows lie a page or more apart.
-template <class Prefetch, class Finish>
-struct Epilogue {
-  Prefetch prefetch_row;
-  Finish finish_row;
-};
-template <class Prefetch, class Finish>
-Epilogue(Prefetch, Finish) -> Epilogue<Prefetch, Finish>;
 
 template <class Engine>
 constexpr KernelShape kernel_shape_of() {
@@ -62,14 +32,14 @@ struct Pass {
   Sum* sums = nullptr;  // [unit of columns][row][sums_stride]
 };
 
-// With room for the vector that an epilogue may read past a task's columns.
+// One panel's sums lie end to end. Wider rows are spread over the cache's sets.
 template <class Sum>
 constexpr size_t sums_stride(size_t columns) {
-  return spread_stride<Sum>(columns + kLanes);
+  return columns == kPanelColumns ? columns : spread_stride<Sum>(columns);
 }
 
 // One thread's part in a pass.
-template <GemmEngine Engine, class Epilogue>
+template <GemmEngine Engine>
 class GemmWorker {
   using Sum = Engine::Sum;
   using Encoding = Engine::Encoding;
@@ -80,21 +50,25 @@ class GemmWorker {
   static constexpr size_t kPrefetchStrips = 8;
 
  public:
-  GemmWorker(const Operand<Engine>& x, const Pass<Sum>& pass, Range columns, size_t unit,
+  GemmWorker(const Operand& x, const Pass<Sum>& pass, Range columns, size_t unit, size_t share,
              const Blocking& blocking, size_t parts, TaskQueue& queue, const Epilogue& epilogue)
       : x_(x),
         weights_(x.weights()),
         pass_(pass),
         columns_(columns),
         unit_(unit),
+        share_(share),
         blocking_(blocking),
         parts_(parts),
         queue_(queue),
         epilogue_(epilogue),
-        stride_(sums_stride<Sum>(blocking.columns)) {
+        stride_(
+            sums_stride<Sum>(blocking.order == LoopOrder::kWeightsStay ? unit : blocking.columns)) {
     const bool weights_stay = blocking.order == LoopOrder::kWeightsStay;
-    if (!is_partial())
-      sums_ = scratch_.take<Sum>((weights_stay ? blocking.rows : 2 * kMr) * stride_);
+    // Unless a strip's sums are done at one go, all the task's strips need room for theirs.
+    const bool waits = weights_stay && (unit > kPanelColumns || blocking.depth < weights_.depth());
+    sum_strips_ = waits ? std::max<size_t>(2, blocking.rows / kMr) : 2;
+    if (!is_partial()) sums_ = scratch_.take<Sum>(sum_strips_ * kMr * stride_ + kLanes);
     const bool expands = weights_.format == WeightFormat::kInt4;
     if (Engine::kStaged && expands)
       expanded_ = scratch_.take<std::byte>(blocking.depth * kPanelColumns);
@@ -111,8 +85,8 @@ class GemmWorker {
       const Task current = *next_;
       blocking_.order == LoopOrder::kWeightsStay ? weights_stay(current)
                                                  : activations_stay(current);
-      drain();
     }
+    drain();
   }
 
  private:
@@ -128,13 +102,6 @@ class GemmWorker {
     bool first_use;
   };
 
-  // Rows whose sums are complete and whose epilogue has yet to run.
-  struct Backlog {
-    Range rows;
-    Range columns;
-    const Sum* sums = nullptr;
-  };
-
   // Never on the vector back ends, whose code so has no trace of it.
   bool is_partial() const { return kTiles && pass_.sums != nullptr; }
 
@@ -142,16 +109,18 @@ class GemmWorker {
     return StreamsWeights<Engine> && x_.rows() <= kMr && blocking_.order == LoopOrder::kWeightsStay;
   }
 
-  Sum* sums_in_pass(const Task& of) const {
-    const size_t index = (of.columns.begin - columns_.begin) / unit_;
-    return pass_.sums + (index * round_up(x_.rows(), kMr) + of.rows.begin) * stride_;
+  // Those of one strip. The strips take the rooms in turn, as the last one's may be in the backlog.
+  Sum* sums_of(Range rows, Range columns, size_t turn) const {
+    if (!is_partial()) return sums_ + turn % sum_strips_ * kMr * stride_;
+    const size_t index = (columns.begin - columns_.begin) / unit_;
+    return pass_.sums + (index * round_up(x_.rows(), kMr) + rows.begin) * stride_;
   }
 
-  // The queue counts units of columns, along a block of rows first, so that those stay in cache.
+  // The queue counts shares of columns, along a block of rows first, so that those stay in cache.
   // Where a block has several parts, they take each unit in turn.
   std::optional<Task> task(std::optional<Range> run) const {
     if (!run) return std::nullopt;
-    const size_t across = ceil_div(columns_.size(), unit_);
+    const size_t across = ceil_div(columns_.size(), share_);
     size_t part = run->begin / across;
     size_t index = run->begin % across;
     if constexpr (kTiles) {
@@ -162,7 +131,7 @@ class GemmWorker {
       index = in_block / block.size();
     }
     return Task{Range{0, x_.rows()}.piece(part * blocking_.rows, blocking_.rows),
-                columns_.piece(columns_.begin + index * unit_, run->size() * unit_)};
+                columns_.piece(columns_.begin + index * share_, run->size() * share_)};
   }
 
   // A strip meets all the task's panels while it is in L1; they stream from L2.
@@ -182,19 +151,17 @@ class GemmWorker {
         }
       }
       const Range rows = current.rows.piece(current.rows.begin + strip * kMr, kMr);
-      Sum* sums = sums_ + strip % 2 * kMr * stride_;  // The other half may be in the backlog.
+      Sum* sums = sums_of(rows, current.columns, turn_++);
       for (size_t k = 0; k < depth.end; k += blocking_.depth) {
         for (size_t panel = 0; panel < panels; ++panel) {
           const size_t column = current.columns.begin + panel * kPanelColumns;
           const Range inputs = depth.piece(k, blocking_.depth);
-          // A few rows at a time: in one burst, the prefetches would wait for each other.
-          if (inputs.end == depth.end) prefetch_rows(rows.share(panel, panels), current.columns);
           const size_t offset = staged_bytes(panel * depth.end + k);
           multiply(rows, inputs, {stored(column, k), offset, strip == 0},
                    sums + panel * kPanelColumns);
         }
       }
-      finish({rows, current.columns, sums});
+      finish(current, rows, current.columns, sums);
     }
   }
 
@@ -203,37 +170,41 @@ class GemmWorker {
     const Range depth = is_partial() ? pass_.inputs : Range{0, weights_.depth()};
     const size_t strips = ceil_div(current.rows.size(), kMr);
     prefetch(weights_.column_scales + current.columns.begin, current.columns.size());
-    Sum* const task_sums = is_partial() ? sums_in_pass(current) : sums_;
     for (size_t column = current.columns.begin; column < current.columns.end;
          column += kPanelColumns) {
+      const Range unit = current.columns.piece(column - (column - columns_.begin) % unit_, unit_);
+      const bool ends_unit = column + kPanelColumns == unit.end;
       for (size_t k = depth.begin; k < depth.end; k += blocking_.depth) {
         const Range inputs = depth.piece(k, blocking_.depth);
-        const bool last = inputs.end == depth.end && column + kPanelColumns == current.columns.end;
-        const bool completes = last && depth.end == weights_.depth();
-        if (last) next_ = task(queue_.take());
-        if (!last || next_) {
-          const std::byte* ahead = last ? stored(next_->columns.begin, depth.begin)
-                                   : inputs.end == depth.end
-                                       ? stored(column + kPanelColumns, depth.begin)
-                                       : stored(column, inputs.end);
-          next_piece_ = ahead;
-          const std::byte* end = ahead + (stored(0, blocking_.depth) - stored(0, 0));
-          prefetcher_ = WeightPrefetcher(ahead, std::min(end, stored(columns_.end, 0)),
-                                         strips * calls(inputs));
-        }
-
+        const bool completes = ends_unit && inputs.end == weights_.depth();
+        prefetch_after(current, column, inputs, depth, strips);
         for (size_t strip = 0; strip < strips; ++strip) {
           const Range rows = current.rows.piece(current.rows.begin + strip * kMr, kMr);
-          Sum* sums = task_sums + strip * kMr * stride_;
-          Sum* panel_sums = sums + (column - current.columns.begin);
-          if (completes) prefetch_rows(rows, current.columns);
+          Sum* sums = sums_of(rows, unit, turn_ + strip);
+          Sum* panel_sums = sums + (column - unit.begin);
           if (is_partial() && k == depth.begin && strip + 1 < strips)
             prefetch_sums(panel_sums + kMr * stride_);
+          if (sums == backlog_sums_) drain();
           multiply(rows, inputs, {stored(column, k), 0, strip == 0}, panel_sums);
-          if (completes) finish({rows, current.columns, sums});
+          if (completes) finish(current, rows, unit, sums);
         }
       }
+      if (ends_unit) turn_ += strips;
     }
+  }
+
+  // Aims the prefetcher at the piece that follows this one. The last piece claims the next task.
+  void prefetch_after(const Task& current, size_t column, Range inputs, Range depth,
+                      size_t strips) {
+    const bool last = inputs.end == depth.end && column + kPanelColumns == current.columns.end;
+    if (last) next_ = task(queue_.take());
+    if (last && !next_) return;
+    next_piece_ = last                      ? stored(next_->columns.begin, depth.begin)
+                  : inputs.end == depth.end ? stored(column + kPanelColumns, depth.begin)
+                                            : stored(column, inputs.end);
+    const std::byte* end = next_piece_ + (stored(0, blocking_.depth) - stored(0, 0));
+    prefetcher_ = WeightPrefetcher(next_piece_, std::min(end, stored(columns_.end, 0)),
+                                   strips * calls(inputs));
   }
 
   static size_t staged_bytes(size_t inputs) {
@@ -251,16 +222,22 @@ class GemmWorker {
 
   // An engine that stages its weights needs their int8 tiles on first use alone. For one that does
   // not, the tiles are what is staged.
-  const std::byte* as_int8(Range inputs, Piece piece) const {
+  const std::byte* as_int8(Range inputs, Piece piece) {
     std::byte* tiles = Engine::kStaged ? expanded_ : staged_ + piece.staged_offset;
-    if (piece.first_use) expand_int4(piece.stored, inputs.size() / weights_.step_inputs(), tiles);
+    const size_t steps = piece.first_use ? inputs.size() / weights_.step_inputs() : 0;
+    for (size_t step = 0; step < steps; ++step) {
+      expand_int4(piece.stored + step * kInt4StepBytes, 1, tiles + step * kStepBytes);
+      // With one strip this takes longer than the multiplies, and memory must not wait for it.
+      if (x_.rows() <= kMr) prefetcher_();
+    }
     return tiles;
   }
 
   AMX_KERNEL void multiply(Range rows, Range inputs, Piece piece, Sum* sums) {
     if (weights_.format == WeightFormat::kInt4 && !streams()) piece.stored = as_int8(inputs, piece);
     const Block<Sum> block{
-        .strip = x_.at(rows.begin, inputs.begin),
+        .strip = x_.strip(rows.begin / kMr) +
+                 inputs.begin / Encoding::kStepInputs * Engine::kStripStepBytes,
         .rows = rows.size(),
         .stored = piece.stored,
         .staged = Engine::kStaged ? staged_ + piece.staged_offset : nullptr,
@@ -271,15 +248,18 @@ class GemmWorker {
         .accumulate = inputs.begin > 0,
         .panel_streams = blocking_.order == LoopOrder::kActivationsStay,
         .strip_streams = kTiles && blocking_.order == LoopOrder::kWeightsStay && x_.rows() > kMr,
-        .strip_plane_bytes = x_.plane_bytes()};
+        .strip_plane_bytes = weights_.depth() / Encoding::kStepInputs * Engine::kStripStepBytes};
     if constexpr (StreamsWeights<Engine>) {
       if (streams()) return Engine::stream(block, weights_.format, next_piece_);
     }
     if constexpr (Engine::kOverlapsEpilogue) {
-      Engine::micro_kernel(block, [this] {
-        prefetcher_();
-        if (backlog_.rows.size() > 0) finish_rows(1);
+      WeightPrefetcher prefetcher = prefetcher_;  // These two stay in registers.
+      bool has_backlog = backlog_.rows.size() > 0;
+      Engine::micro_kernel(block, [&] {
+        prefetcher();
+        if (has_backlog) has_backlog = finish_some();
       });
+      prefetcher_ = prefetcher;
     } else {
       Engine::micro_kernel(block, prefetcher_);
     }
@@ -292,41 +272,40 @@ class GemmWorker {
     }
   }
 
-  void prefetch_rows(Range rows, Range columns) const {
-    for (size_t row = rows.begin; row < rows.end; ++row) epilogue_.prefetch_row(row, columns);
-  }
-
   // An engine with a unit of its own leaves the vector unit idle, so its epilogue waits to run
   // between the next multiplies.
-  void finish(const Backlog& complete) {
+  void finish(const Task& current, Range rows, Range columns, Sum* sums) {
     drain();
-    backlog_ = complete;
+    const bool is_last = rows.end == current.rows.end;
+    backlog_.rows_ahead = is_last ? current.rows.begin - rows.begin : kMr;
+    backlog_.columns_ahead = is_last ? columns.size() : 0;
+    backlog_.rows = rows;
+    backlog_.columns = columns;
+    backlog_.data = backlog_sums_ = sums;
     if constexpr (!Engine::kOverlapsEpilogue) drain();
   }
 
   void drain() {
-    if (backlog_.rows.size() > 0) finish_rows(backlog_.rows.size());
+    if (backlog_.rows.size() > 0) epilogue_.finish(backlog_);
+    backlog_.rows = {};
   }
 
-  AMX_KERNEL void finish_rows(size_t count) {
-    // Copies, which no store of a result can alias.
-    const Backlog backlog = backlog_;
-    const auto finish = epilogue_.finish_row;
-    const float* column_scales = weights_.column_scales;
-    for (size_t i = 0; i < count; ++i) {
-      const size_t row = backlog.rows.begin + i;
-      finish(GemmRow<Sum>{row, backlog.columns, backlog.sums + i * stride_, x_.scale(row),
-                          column_scales});
-    }
-    backlog_.rows.begin += count;
-    backlog_.sums += count * stride_;
+  // Returns whether any are left.
+  bool finish_some() {
+    const Range all = backlog_.rows;
+    backlog_.rows = all.piece(all.begin, rows_at_once_);
+    epilogue_.finish(backlog_);
+    backlog_.rows = {backlog_.rows.end, all.end};
+    backlog_.data += rows_at_once_ * stride_;
+    return backlog_.rows.size() > 0;
   }
 
-  const Operand<Engine>& x_;
+  const Operand& x_;
   const PackedWeights& weights_;
   const Pass<Sum> pass_;
   const Range columns_;
   const size_t unit_;
+  const size_t share_;
   const Blocking blocking_;
   const size_t parts_;
   TaskQueue& queue_;
@@ -335,62 +314,73 @@ class GemmWorker {
 
   Scratch scratch_;
   Sum* sums_ = nullptr;
+  size_t sum_strips_;
+  size_t turn_ = 0;
   std::byte* staged_ = nullptr;
   std::byte* expanded_ = nullptr;
   std::optional<Task> next_;
   WeightPrefetcher prefetcher_;
   const std::byte* next_piece_ = weights_.tiles;
-  Backlog backlog_;
+  // Sums whose epilogue has yet to run.
+  Sums<Sum> backlog_{{}, {}, nullptr, stride_, x_.scales(), weights_.column_scales};
+  Sum* backlog_sums_ = nullptr;
+  const size_t rows_at_once_ = epilogue_.rows_at_once();
 };
 
-// Multiplies `x` by its weights, for at least `columns`. The pieces that the epilogue gets begin at
-// multiples of `unit`, which is a whole number of panels.
-template <GemmEngine Engine, class Epilogue>
-void gemm(const Operand<Engine>& x, Range columns, size_t unit, const Context& context,
-          const Epilogue& epilogue) {
-  const PackedWeights& weights = x.weights();
-  columns = {round_down(columns.begin, unit), round_up(columns.end, kPanelColumns)};
+template <GemmEngine Engine>
+class GemmOf final : public Gemm {
+ public:
+  KernelShape shape() const override { return kernel_shape_of<Engine>(); }
 
-  // Equal blocks, so that no task is left with a sliver.
-  const auto evenly = [](size_t total, size_t most, size_t multiple) {
-    return round_up(ceil_div(total, ceil_div(total, round_up(most, multiple))), multiple);
-  };
-  constexpr KernelShape kKernel = kernel_shape_of<Engine>();
-  Blocking blocking = choose_blocking(context.tuning, kKernel, context.caches, weights, x.rows());
-  const auto [parts, passes] = plan_for_l2(blocking, kKernel, context.caches, weights, x.rows());
-  const size_t pass_depth = round_up(ceil_div(weights.depth(), passes), weights.step_inputs());
-  blocking.rows =
-      round_up(ceil_div(evenly(x.rows(), blocking.rows, Engine::kMr), parts), Engine::kMr);
-  blocking.columns = evenly(columns.size(), blocking.columns, unit);
-  blocking.depth = evenly(pass_depth, blocking.depth, weights.step_inputs());
-  if (parts > 1 || passes > 1) unit = blocking.columns;  // so that a run is one task
-  const size_t across = ceil_div(columns.size(), unit);
-
-  using Sum = Engine::Sum;
-  Scratch scratch;
-  Pass<Sum> pass;
-  if (passes > 1) {
-    pass.sums =
-        scratch.take<Sum>(across * round_up(x.rows(), Engine::kMr) * sums_stride<Sum>(unit));
+  bool takes_bf16_tiles() const override {
+    return shape().uses_tiles && std::is_same_v<typename Engine::Encoding, Bf16Encoding>;
   }
-  while (pass.inputs.end < weights.depth()) {
-    pass.inputs = Range{0, weights.depth()}.piece(pass.inputs.end, pass_depth);
-    TaskQueue queue(ceil_div(x.rows(), blocking.rows), across, blocking.columns / unit,
-                    parts > 1 ? TaskQueue::kFront : TaskQueue::kBothEnds);
-    queue.serve(context.executor, [&](Range first_run) {
-      GemmWorker<Engine, Epilogue>(x, pass, columns, unit, blocking, parts, queue, epilogue)
-          .run(first_run);
-    });
-  }
-}
 
-// Calls visit(rows) for equal slabs of rows.
-template <class Visit>
-void for_each_slab(size_t rows, const Visit& visit) {
-  constexpr size_t kWholeStrips = 96;  // of any engine
-  if (rows == 0) return;
-  const size_t size = round_up(ceil_div(rows, ceil_div(rows, kSlabRows)), kWholeStrips);
-  for (size_t first = 0; first < rows; first += size) visit(Range{0, rows}.piece(first, size));
-}
+  void encode(const Input& input, const Operand& x, const Executor& executor) const override {
+    constexpr size_t kRunRows = 64;
+    share_out(executor, ceil_div(x.rows(), Engine::kMr), kRunRows / Engine::kMr,
+              [&](Range strips) { encode_strips<Engine>(input, x, strips); });
+  }
+
+  void multiply(const Operand& x, Range columns, size_t unit, const Context& context,
+                const Epilogue& epilogue) const override {
+    const PackedWeights& weights = x.weights();
+    columns = {round_down(columns.begin, unit), round_up(columns.end, kPanelColumns)};
+
+    // Equal blocks, so that no task is left with a sliver.
+    const auto evenly = [](size_t total, size_t most, size_t multiple) {
+      return round_up(ceil_div(total, ceil_div(total, round_up(most, multiple))), multiple);
+    };
+    Blocking blocking = choose_blocking(context.tuning, shape(), context.caches, weights, x.rows());
+    const auto [parts, passes] = plan_for_l2(blocking, shape(), context.caches, weights, x.rows());
+    const size_t pass_depth = round_up(ceil_div(weights.depth(), passes), weights.step_inputs());
+    blocking.rows =
+        round_up(ceil_div(evenly(x.rows(), blocking.rows, Engine::kMr), parts), Engine::kMr);
+    blocking.columns = evenly(columns.size(), blocking.columns, unit);
+    blocking.depth = evenly(pass_depth, blocking.depth, weights.step_inputs());
+    // The columns that the queue counts as one. Where tasks must keep their order, a run is one
+    // task.
+    const size_t share = parts > 1 || passes > 1 ? blocking.columns : unit;
+
+    using Sum = Engine::Sum;
+    Scratch scratch;
+    Pass<Sum> pass;
+    if (passes > 1) {
+      pass.sums = scratch.take<Sum>(ceil_div(columns.size(), unit) *
+                                        round_up(x.rows(), Engine::kMr) * sums_stride<Sum>(unit) +
+                                    kLanes);
+    }
+    while (pass.inputs.end < weights.depth()) {
+      pass.inputs = Range{0, weights.depth()}.piece(pass.inputs.end, pass_depth);
+      TaskQueue queue(ceil_div(x.rows(), blocking.rows), ceil_div(columns.size(), share),
+                      blocking.columns / share,
+                      parts > 1 ? TaskQueue::kFront : TaskQueue::kBothEnds);
+      queue.serve(context.executor, [&, parts = parts](Range first_run) {
+        GemmWorker<Engine>(x, pass, columns, unit, share, blocking, parts, queue, epilogue)
+            .run(first_run);
+      });
+    }
+  }
+};
 
 }  // namespace amx::AMX_BACKEND

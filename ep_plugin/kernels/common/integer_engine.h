@@ -48,7 +48,7 @@ HWY_INLINE Ints in_register(Ints sum) {
 template <size_t kMr, size_t kWords, class Instruction, class Word = int32_t, class Weights,
           size_t kSums>
 inline void add_products(const std::byte* strip, const Weights& weights, size_t steps,
-                         Ints (&sums)[kSums], WeightPrefetcher& prefetcher) {
+                         Ints (&sums)[kSums], auto& prefetcher) {
   constexpr size_t kRowBytes = kWords * sizeof(Word);
   for (size_t step = 0; step < steps; ++step, strip += kMr * kRowBytes) {
 #pragma GCC unroll 16

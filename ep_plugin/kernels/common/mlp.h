@@ -5,122 +5,106 @@
 
 namespace amx::AMX_BACKEND {
 
-// Turns the first GEMM's sums into the hidden channels that the second one reads.
-class HiddenChannels {
+// Turns the first GEMM's sums into the hidden channels that the second one reads. In bf16 tiles
+// they go straight into its operand. Other encodings scale whole rows, so those wait in `buffer`.
+class HiddenEpilogue final : public EpilogueOf<HiddenEpilogue> {
  public:
-  HiddenChannels(Scratch& scratch, const MlpJob& job)
-      : gated_(job.up.gated), activation_(job.activation) {
-    if (job.up_bias == nullptr) return;
-    auto* bias = scratch.take<float>(job.up.columns());
-    std::fill_n(bias, job.up.columns(), 0.0F);
-    for (size_t first = 0; first < job.up.outputs; first += kTileColumns) {
-      const size_t count = std::min(kTileColumns, job.up.outputs - first);
-      std::copy_n(job.up_bias + first, count, bias + column_of(first));
-      if (gated_) {
-        std::copy_n(job.up_bias + job.up.outputs + first, count,
-                    bias + column_of(first) + kTileColumns);
-      }
-    }
-    bias_ = bias;
+  HiddenEpilogue(const LinearSpec& up, const Operand& hidden, Matrix<float> buffer)
+      : up_(up), hidden_(hidden), buffer_(buffer) {}
+
+  // The columns that make one step of the operand.
+  size_t unit() const {
+    return (up_.weights.gated && buffer_.data == nullptr ? 2 : 1) * kPanelColumns;
   }
 
-  size_t columns_per_channel() const { return gated_ ? 2 : 1; }
-  Range channels(Range columns) const {
-    return gated_ ? Range{columns.begin / 2, columns.end / 2} : columns;
-  }
+  size_t rows_at_once() const override { return 4; }
 
-  // One vector, from `channel` on.
   template <class Sum>
-  HWY_INLINE Floats operator()(const GemmRow<Sum>& sums, size_t channel) const {
-    const auto biased = [&](size_t column) {
-      return bias_ != nullptr ? sums[column] + load(bias_ + column) : sums[column];
-    };
-    const size_t column = column_of(channel);
-    const Floats activated = activate(activation_, biased(column));
-    return gated_ ? activated * biased(column + kTileColumns) : activated;
+  void finish_block(const Sums<Sum>& sums) const {
+    if constexpr (std::is_same_v<Sum, float>) {
+      if (buffer_.data == nullptr) return choose_function<true>(sums);
+    }
+    choose_function<false>(sums);
   }
 
  private:
-  size_t column_of(size_t channel) const {
-    return gated_ ? channel / kTileColumns * kPanelColumns + channel % kTileColumns : channel;
+  Range channels_of(Range columns) const {
+    if (up_.weights.gated) columns = {columns.begin / 2, columns.end / 2};
+    return {columns.begin, std::min(columns.end, up_.weights.outputs)};
   }
 
-  bool gated_;
-  Activation activation_;
-  const float* bias_ = nullptr;  // in the order of the packed columns
+  template <bool kToTiles, class Sum>
+  void choose_function(const Sums<Sum>& sums) const {
+    function_.apply<kToTiles>([&](const auto& activate) {
+      up_.weights.gated ? finish_with<kToTiles, true>(sums, activate)
+                        : finish_with<kToTiles, false>(sums, activate);
+    });
+  }
+
+  template <bool kToTiles, bool kGated, class Sum>
+  void finish_with(const Sums<Sum> sums, const auto& activate) const {
+    const Range channels = channels_of(sums.columns);
+    const size_t ahead = channels.begin + sums.columns_ahead / (kGated ? 2 : 1);
+    const float* bias = up_.bias != nullptr ? up_.bias + channels.begin : nullptr;
+    const size_t to_second_bias = up_.weights.outputs;
+    const auto channel = [&](size_t row, auto at) {
+      const auto biased = [&, results = sums[row]](size_t column, size_t to_bias) {
+        return bias != nullptr ? results.plus(column, at.load(bias + to_bias)) : results[column];
+      };
+      if constexpr (!kGated) return activate(biased(at.index, 0));
+      const size_t gate = at.index + round_down(at.index, kTileColumns);
+      return activate(biased(gate, 0)) * biased(gate + kTileColumns, to_second_bias);
+    };
+
+    if constexpr (kToTiles) {
+      const float* input_scales = hidden_.weights().input_scales + channels.begin;
+      std::byte* to = hidden_.tile_row(sums.rows.begin, channels.begin);
+      const std::byte* later = hidden_.tile_row(sums.rows.begin + sums.rows_ahead, ahead);
+      const auto finish = [&](auto size) {
+        for (size_t row = sums.rows.begin; row < sums.rows.end;
+             ++row, to += kTileRowBytes, later += kTileRowBytes) {
+          prefetch(later);
+          store_tile_rows(
+              size, [&](auto at) { return channel(row, at) * at.load(input_scales); }, to);
+        }
+      };
+      with_usual<kPanelColumns>(channels.size(), finish);
+    } else {
+      const Matrix<float> buffer = buffer_;  // A copy, which no store of a result can alias.
+      for (size_t row = sums.rows.begin; row < sums.rows.end; ++row) {
+        const float* later = buffer[row + sums.rows_ahead] + ahead;
+        float* out = buffer[row] + channels.begin;
+        for_each_slot(channels.size(), [&](auto at) {
+          prefetch(later + at.index);
+          at.store(channel(row, at), out);
+        });
+      }
+    }
+  }
+
+  const LinearSpec& up_;
+  ActivationFunction function_{up_.activation};
+  const Operand& hidden_;
+  Matrix<float> buffer_;
 };
 
-// With no scale to find first, the hidden channels go from the epilogue straight into the next
-// operand.
-template <class Engine>
-void up_directly(const Operand<Engine>& x, const HiddenChannels& compute, Operand<Engine>& hidden,
-                 const Context& context) {
-  constexpr size_t kStep = Engine::Encoding::kStepInputs;
-  const float* input_scales = hidden.weights().input_scales;
-  const auto prefetch_row = [&](size_t row, Range columns) {
-    const Range channels = compute.channels(columns);
-    for (size_t first = channels.begin; first < channels.end; first += kStep)
-      prefetch(hidden.at(row, first));
-  };
-  const auto finish_row = [=, &hidden](const auto sums) {
-    const auto [begin, end] = compute.channels(sums.columns);
-    for (size_t first = begin; first < end; first += kStep) {
-      float values[kStep];
-      for (size_t i = 0; i < kStep; i += kLanes) {
-        const size_t channel = first + i;
-        store(channel < end ? compute(sums, channel) * load(input_scales + channel) : splat(0),
-              values + i);
-      }
-      hidden.fill_part(sums.row, {first, first + kStep}, values);
-    }
-  };
-  gemm(x, {0, x.weights().columns()}, compute.columns_per_channel() * kStep, context,
-       Epilogue{prefetch_row, finish_row});
-}
-
-template <class Engine>
-void up_through_buffer(const Operand<Engine>& x, const HiddenChannels& compute,
-                       Operand<Engine>& hidden, const Context& context) {
-  const Range all{0, x.weights().columns()};
-  const size_t width = compute.channels(all).size();
-  const size_t stride = spread_stride<float>(width);
-  Scratch scratch;
-  const Matrix<float> values{scratch.take<float>(x.rows() * stride), x.rows(), width, stride};
-  const auto prefetch_row = [&](size_t row, Range columns) {
-    const Range channels = compute.channels(columns);
-    prefetch(values[row] + channels.begin, channels.size());
-  };
-  const auto finish_row = [values, compute](const auto sums) {
-    const auto [begin, end] = compute.channels(sums.columns);
-    float* row = values[sums.row];
-    for (size_t i = begin; i < end; i += kLanes) store(compute(sums, i), row + i);
-  };
-  gemm(x, all, kPanelColumns, context, Epilogue{prefetch_row, finish_row});
-  hidden.fill([&](size_t row) { return values[row]; }, {}, context.executor);
-}
-
-template <class Engine>
-void mlp(const MlpJob& job, const Context& context) {
-  for_each_slab(job.x.rows, [&](Range slab) {
+inline void mlp(const Input& input, const MlpSpec& mlp, const Output& output,
+                const Kernels& kernels) {
+  for_each_slab(input.x.count, [&](Range slab) {
     Scratch scratch;
-    Operand<Engine> x(scratch, slab.size(), job.up);
-    Operand<Engine> hidden(scratch, slab.size(), job.down);
-    const HiddenChannels compute(scratch, job);
-    x.fill([&](size_t row) { return job.x[slab.begin + row]; }, job.norm, context.executor);
-    if constexpr (Engine::Encoding::kElementwise) {
-      // A rotation needs whole rows.
-      job.down.is_rotated() ? up_through_buffer(x, compute, hidden, context)
-                            : up_directly(x, compute, hidden, context);
-    } else {
-      up_through_buffer(x, compute, hidden, context);
+    const Operand hidden = kernels.operand(scratch, slab.size(), mlp.down.weights);
+    {
+      Scratch until_down;
+      const Operand x = kernels.operand(until_down, slab.size(), mlp.up.weights);
+      Matrix<float> buffer;
+      if (!hidden.is_bf16_tiles())
+        buffer = take_matrix(until_down, slab.size(), mlp.up.weights.outputs);
+      const HiddenEpilogue epilogue(mlp.up, hidden, buffer);
+      x.fill(input.part(slab), kernels);
+      x.multiply({0, mlp.up.weights.columns()}, epilogue.unit(), kernels, epilogue);
+      if (!hidden.is_bf16_tiles()) hidden.fill({{buffer}}, kernels);
     }
-    project(hidden, slab.begin,
-            {.x = {},
-             .weights = job.down,
-             .bias = job.down_bias,
-             .residual = job.residual,
-             .out = job.out},
-            context);
+    project(hidden, mlp.down, output.part(slab), kernels);
   });
 }
 

@@ -1,101 +1,192 @@
-// The activations of one GEMM, encoded for an engine, in strips of Engine::kMr rows.
+// The activations of one GEMM, encoded for an engine, and what becomes of that GEMM's sums. The
+// steps of a layer are written against these, whichever engine multiplies.
 #pragma once
 
-#include <cstring>
+#include <type_traits>
 
 #include "kernels/backend.h"
-#include "kernels/common/engine.h"
-#include "kernels/common/rotation.h"
+#include "kernels/common/encodings.h"
 #include "kernels/scratch.h"
 
 namespace amx::AMX_BACKEND {
 
-template <class Engine>
-class Operand {
-  using Encoding = Engine::Encoding;
-  static constexpr size_t kEncodedStepBytes = Engine::kMr * Encoding::kStepBytes;
+// A block of finished sums.
+template <class Sum>
+struct Sums {
+  Range rows;
+  Range columns;
+  Sum* data;
+  size_t stride;
+  const RowScale* row_scales;
+  const float* column_scales;
 
+  // The block that comes next lies so far on. Its results' places are worth a prefetch, as they lie
+  // pages apart. It may have fewer rows or columns, or none.
+  size_t rows_ahead = 0;  // modulo 2^64
+  size_t columns_ahead = 0;
+
+  // One row's results. They may be read, harmlessly, up to a vector past `columns`.
+  struct Row {
+    Sum* sums;
+    const float* scales;
+    RowScale scale;
+
+    // `offset` counts from the block's first column.
+    HWY_INLINE Floats operator[](size_t offset) const {
+      return unscaled(offset) * load(scales + offset);
+    }
+    HWY_INLINE Floats plus(size_t offset, Floats bias) const {
+      return hn::MulAdd(unscaled(offset), load(scales + offset), bias);
+    }
+    HWY_INLINE Floats unscaled(size_t offset) const {
+      if constexpr (std::is_same_v<Sum, float>) {
+        return load(sums + offset);
+      } else {
+        const Ints sum = hn::LoadU(kI32, sums + offset) - hn::Set(kI32, scale.offset);
+        return hn::ConvertTo(kF32, sum) * splat(scale.scale);
+      }
+    }
+  };
+
+  HWY_INLINE Row operator[](size_t row) const {
+    return {data + (row - rows.begin) * stride, column_scales + columns.begin,
+            std::is_same_v<Sum, float> ? RowScale() : row_scales[row]};
+  }
+};
+
+// It gets every result once, while that is in the cache, and may overwrite the sums.
+class Epilogue {
  public:
-  Operand(Scratch& scratch, size_t rows, const PackedWeights& weights)
-      : weights_(weights),
+  // On the tiles it runs in pieces, between two steps of the next block. These rows take about as
+  // long as a step.
+  virtual size_t rows_at_once() const = 0;
+  virtual void finish(const Sums<float>& sums) const = 0;
+  virtual void finish(const Sums<int32_t>& sums) const = 0;
+
+ protected:
+  ~Epilogue() = default;
+};
+
+// For a class with one template, finish_block(), for both kinds of sum.
+template <class Self>
+class EpilogueOf : public Epilogue {
+ public:
+  AMX_KERNEL void finish(const Sums<float>& sums) const final { self().finish_block(sums); }
+  AMX_KERNEL void finish(const Sums<int32_t>& sums) const final { self().finish_block(sums); }
+
+ private:
+  friend Self;
+  EpilogueOf() = default;
+
+  const Self& self() const { return static_cast<const Self&>(*this); }
+};
+
+// The rows that a GEMM multiplies: norm(x), which is also kept in `normed` if that is given.
+struct Input {
+  Rows<const float> x;
+  Norm norm = {};
+  Rows<float> normed = {};
+
+  Input part(Range rows) const { return {x.part(rows), norm, normed.part(rows)}; }
+};
+
+class Operand;
+
+// An engine's whole GEMM. gemm.h makes one of each.
+class Gemm {
+ public:
+  virtual KernelShape shape() const = 0;
+  // Whether its strips are tiles of bf16 rows, any step of which can be written on its own.
+  virtual bool takes_bf16_tiles() const = 0;
+  virtual void encode(const Input& input, const Operand& x, const Executor& executor) const = 0;
+  virtual void multiply(const Operand& x, Range columns, size_t unit, const Context& context,
+                        const Epilogue& epilogue) const = 0;
+
+ protected:
+  ~Gemm() = default;
+};
+
+// A view. Its rows lie in strips.
+class Operand {
+ public:
+  Operand(Scratch& scratch, const Gemm& gemm, size_t rows, const PackedWeights& weights)
+      : gemm_(&gemm),
+        weights_(&weights),
         rows_(rows),
-        steps_(weights.depth() / Encoding::kStepInputs),
-        data_(
-            scratch.take<std::byte>(ceil_div(rows, Engine::kMr) * Engine::kPlanes * plane_bytes())),
+        strip_rows_(gemm.shape().mr),
+        strip_bytes_(gemm.shape().planes * gemm.shape().strip_bytes * weights.depth()),
+        data_(scratch.take<std::byte>(ceil_div(rows, strip_rows_) * strip_bytes_)),
         scales_(scratch.take<RowScale>(rows)) {}
 
   size_t rows() const { return rows_; }
-  size_t plane_bytes() const { return steps_ * Engine::kStripStepBytes; }
-  const PackedWeights& weights() const { return weights_; }
-  RowScale scale(size_t row) const { return scales_[row]; }
+  const PackedWeights& weights() const { return *weights_; }
+  std::byte* strip(size_t index) const { return data_ + index * strip_bytes_; }
+  RowScale* scales() const { return scales_; }
 
-  // In the first plane.
-  std::byte* at(size_t row, size_t input) const {
-    return data_ + row / Engine::kMr * Engine::kPlanes * plane_bytes() +
-           input / Encoding::kStepInputs * Engine::kStripStepBytes +
-           row % Engine::kMr * Encoding::kStepBytes;
+  // They begin with a strip.
+  Operand part(Range rows) const {
+    Operand part = *this;
+    part.rows_ = rows.size();
+    part.data_ = strip(rows.begin / strip_rows_);
+    part.scales_ += rows.begin;
+    return part;
   }
 
-  // Encodes source(row), a pointer to weights().inputs floats, for every row.
-  template <class Source>
-  void fill(const Source& source, Norm norm, const Executor& executor) {
-    constexpr size_t kRunRows = 64;
-    const size_t strips = ceil_div(rows_, Engine::kMr);
-    share_out(executor, strips, kRunRows / Engine::kMr, [&](Range run) {
-      Scratch scratch;
-      auto* values = scratch.take<float>(weights_.depth());
-      auto* plain =
-          ArrangesStrips<Engine> ? scratch.take<std::byte>(steps_ * kEncodedStepBytes) : nullptr;
-      for (size_t strip = run.begin; strip < run.end; ++strip) {
-        const Range rows = Range{0, rows_}.piece(strip * Engine::kMr, Engine::kMr);
-        std::byte* encoded = ArrangesStrips<Engine> ? plain : at(rows.begin, 0);
-        for (size_t row = rows.begin; row < rows.end; ++row) {
-          prepare(source(row), source(std::min(row + 1, rows_ - 1)), norm, values);
-          scales_[row] = Encoding::encode(values, weights_.depth(),
-                                          encoded + (row - rows.begin) * Encoding::kStepBytes,
-                                          kEncodedStepBytes);
-        }
-        if constexpr (ArrangesStrips<Engine>)
-          Engine::arrange(encoded, rows.size(), steps_, at(rows.begin, 0));
-      }
-    });
+  void fill(const Input& input, const Context& context) const {
+    gemm_->encode(input, *this, context.executor);
   }
 
-  // Encodes whole steps of a row whose `values` already hold the input scales.
-  void fill_part(size_t row, Range inputs, const float* values) const
-    requires Encoding::kElementwise
-  {
-    Encoding::encode(values, inputs.size(), at(row, inputs.begin), kEncodedStepBytes);
-    if (inputs.begin == 0) scales_[row] = {};
+  // If so, whoever computes the rows can do without fill(): it multiplies them by the weights'
+  // input scales, and writes them with store_tile_rows().
+  bool is_bf16_tiles() const { return gemm_->takes_bf16_tiles(); }
+  std::byte* tile_row(size_t row, size_t input) const {
+    constexpr size_t kSide = 2 * kTileRows;
+    return strip(row / kSide) + input / kSide * kStepBytes + row % kSide * kTileRowBytes;
+  }
+
+  // For at least `columns`. The blocks that the epilogue gets begin at multiples of `unit`, which
+  // is a whole number of panels.
+  void multiply(Range columns, size_t unit, const Context& context,
+                const Epilogue& epilogue) const {
+    gemm_->multiply(*this, columns, unit, context, epilogue);
   }
 
  private:
-  // Does to a row what packing did to the weights, in reverse.
-  AMX_KERNEL void prepare(const float* x, const float* next_x, Norm norm, float* values) const {
-    const size_t inputs = weights_.inputs;
-    const size_t depth = weights_.depth();
-    const float* input_scales = weights_.input_scales;
-    if (norm.gain != nullptr) {
-      const Floats factor = splat(inverse_rms(x, inputs, norm.epsilon));
-      for_each_slot(inputs, [&](auto at) {
-        prefetch(next_x + at.index);
-        at.store(at.load(x) * factor * (at.load(norm.gain) * at.load(input_scales)), values);
-      });
-    } else {
-      for_each_slot(inputs, [&](auto at) {
-        prefetch(next_x + at.index);
-        at.store(at.load(x) * at.load(input_scales), values);
-      });
-    }
-    std::memset(values + inputs, 0, (depth - inputs) * sizeof(float));
-    if (weights_.is_rotated()) rotate(values, depth);
-  }
-
-  const PackedWeights& weights_;
+  const Gemm* gemm_;
+  const PackedWeights* weights_;
   size_t rows_;
-  size_t steps_;
+  size_t strip_rows_;
+  size_t strip_bytes_;
   std::byte* data_;
   RowScale* scales_;
 };
+
+// Writes value(slot) for `size` inputs of a row, and zeros to the end of their last step.
+template <class Value>
+inline void store_tile_rows(size_t size, const Value& value, std::byte* tile_row) {
+  constexpr size_t kInputs = Bf16Encoding::kStepInputs;
+  for_each_pair(size, round_up(size, kInputs), value, [=](size_t i, Floats first, Floats second) {
+    store_bytes(round_to_bf16<false>(first, second),
+                tile_row + i / kInputs * kStepBytes + i % kInputs * sizeof(uint16_t));
+  });
+}
+
+// What the steps of a layer run with: the caller's context, and the back end's engines.
+struct Kernels : Context {
+  const Gemm& (*gemm_for)(WeightFormat format, size_t rows, Pipes pipes);
+
+  Operand operand(Scratch& scratch, size_t rows, const PackedWeights& weights) const {
+    return {scratch, gemm_for(weights.format, rows, pipes), rows, weights};
+  }
+};
+
+// Calls visit(rows) for equal slabs of rows.
+template <class Visit>
+void for_each_slab(size_t rows, const Visit& visit) {
+  constexpr size_t kWholeStrips = 96;  // of any engine
+  if (rows == 0) return;
+  const size_t size = round_up(ceil_div(rows, ceil_div(rows, kSlabRows)), kWholeStrips);
+  for (size_t first = 0; first < rows; first += size) visit(Range{0, rows}.piece(first, size));
+}
 
 }  // namespace amx::AMX_BACKEND

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/backend.h"
-#include "kernels/common/math.h"
+#include "kernels/common/activations.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -18,14 +18,22 @@ void for_each_row(size_t rows, const Context& context, const Visit& visit) {
   });
 }
 
-inline void rms_norm(const RmsNormJob& job, const Context& context) {
-  for_each_row(job.x.rows, context,
-               [&](size_t row) { rms_norm(job.x[row], job.x.columns, job.norm, job.out[row]); });
+// out = norm(x) + residual, which may be absent
+inline AMX_KERNEL void norm_row(const float* x, size_t size, Norm norm, const float* residual,
+                                float* out) {
+  Moments moments;
+  if (norm.centres) moments.find_mean(x, size);
+  moments.find_factor(x, size, norm.epsilon);
+  for_each_normed(x, size, norm, moments, [=](auto at, Floats y) {
+    at.store(residual != nullptr ? y + at.load(residual) : y, out);
+  });
 }
 
-inline void layer_norm(const LayerNormJob& job, const Context& context) {
-  for_each_row(job.x.rows, context, [&](size_t row) {
-    layer_norm(job.x[row], job.x.columns, job.norm, job.bias, job.out[row]);
+inline void norm_rows(Rows<const float> x, Norm norm, Rows<const float> residual, Rows<float> out,
+                      const Context& context) {
+  for_each_row(x.count, context, [&](size_t row) {
+    norm_row(x[row], x.matrix.columns, norm, residual.is_given() ? residual[row] : nullptr,
+             out[row]);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -46,8 +47,9 @@ HWY_INLINE void prefetch(const void* line) {
   asm volatile("");
 }
 
-HWY_INLINE void prefetch(const float* from, size_t count) {
-  for (size_t i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(from + i);
+template <class T>
+HWY_INLINE void prefetch(const T* from, size_t count) {
+  for (size_t i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(from + i);
 }
 
 // Raw bytes as the lanes of `tag`, and back.
@@ -76,6 +78,10 @@ struct Slot {
   HWY_INLINE void store(Floats value, float* row) const {
     kWhole ? hn::StoreU(value, kF32, row + index) : hn::StoreN(value, kF32, row + index, count);
   }
+  // With zeros past the row's end.
+  HWY_INLINE Floats only(Floats value) const {
+    return kWhole ? value : hn::IfThenElseZero(hn::FirstN(kF32, count), value);
+  }
 };
 
 template <class Visit>
@@ -83,6 +89,39 @@ inline void for_each_slot(size_t size, const Visit& visit) {
   size_t index = 0;
   for (; index + kLanes <= size; index += kLanes) visit(Slot<true>{index, kLanes});
   if (index < size) visit(Slot<false>{index, size - index});
+}
+
+// Calls visit(index, first, second) with value(slot) for two vectors at a time, up to `padded`.
+// Past `size` they hold zeros.
+template <class Value, class Visit>
+inline void for_each_pair(size_t size, size_t padded, const Value& value, const Visit& visit) {
+  size_t index = 0;
+  for (; index + 2 * kLanes <= size; index += 2 * kLanes)
+    visit(index, value(Slot<true>{index, kLanes}), value(Slot<true>{index + kLanes, kLanes}));
+  for (; index < padded; index += 2 * kLanes) {
+    Floats last[2] = {splat(0), splat(0)};
+    for (size_t i = 0; i < 2 && index + i * kLanes < size; ++i) {
+      const Slot<false> at{index + i * kLanes, std::min(kLanes, size - index - i * kLanes)};
+      last[i] = at.only(value(at));
+    }
+    visit(index, last[0], last[1]);
+  }
+}
+
+// Calls add_term(slot, sum so far) along a row. Four chains, since one would wait on its latency.
+template <class AddTerm>
+inline float sum_over(size_t size, const AddTerm& add_term) {
+  Floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
+  size_t index = 0;
+  for (; index + 4 * kLanes <= size; index += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i)
+      sums[i] = add_term(Slot<true>{index + i * kLanes, kLanes}, sums[i]);
+  }
+  Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; index + kLanes <= size; index += kLanes) sum = add_term(Slot<true>{index, kLanes}, sum);
+  if (index < size) sum = add_term(Slot<false>{index, size - index}, sum);
+  return hn::ReduceSum(kF32, sum);
 }
 
 // Calls visit(0) to visit(kCount - 1) with constants, so that arrays of vectors stay in registers.
@@ -100,6 +139,12 @@ inline void with_constant(size_t count, const Visit& visit) {
     if (count < kMost) return with_constant<kMost - 1>(count, visit);
   }
   visit(std::integral_constant<size_t, kMost>());
+}
+
+// Calls visit(size), with a constant if that is the usual one, so that a short loop becomes none.
+template <size_t kUsual, class Visit>
+inline void with_usual(size_t size, const Visit& visit) {
+  size == kUsual ? visit(std::integral_constant<size_t, kUsual>()) : visit(size);
 }
 
 // Each round interleaves the first half of the vectors with the second.

@@ -1,7 +1,7 @@
 // Arm's dot products. It is compiled as neonbf16, for cores with the matrix multiplies, and as
 // neondot, for those that have only the int8 dot product.
+#include "kernels/common/attention/vector_scheme.h"
 #include "kernels/common/backend_of.h"
-#include "kernels/common/fp32_attention.h"
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 #include "kernels/neon/matrix_engine.h"
@@ -21,7 +21,7 @@ using Bf16Engine = Fp32Engine<WeightFormat::kBf16>;
 using Int8Engine = DotEngine;
 #endif
 
-constexpr BackendOf<Always<Bf16Engine>, Always<Int8Engine>, AttentionIn<Fp32Attention>> kBackend;
+constexpr BackendOf<Always<Bf16Engine>, Always<Int8Engine>, VectorAttention<>> kBackend;
 
 }  // namespace
 

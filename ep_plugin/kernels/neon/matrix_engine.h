@@ -13,13 +13,8 @@
 
 namespace amx::AMX_BACKEND {
 
-// Rows are paired after they are encoded, so none can be written part by part.
-struct WholeRowBf16Encoding : Bf16Encoding {
-  static constexpr bool kElementwise = false;
-};
-
 struct Bfmmla {
-  using Encoding = WholeRowBf16Encoding;
+  using Encoding = Bf16Encoding;
   using Sum = float;
 
   static HWY_INLINE void multiply_add(Floats& sums, Ints rows, Ints columns) {

@@ -122,11 +122,12 @@ class Engine:
     def _fitting(self, replies: list[Reply]) -> list[Reply]:
         """The first of them that the cache can hold together. More would evict each other."""
         cache = self._model.cache
-        room, held = cache.capacity, set[int]()
+        room, held = cache.room, set[int]()
         for index, reply in enumerate(replies):
             pages = self._replies[reply].pages
             room -= cache.room_for(len(reply.ids) + self._draft_tokens)
-            room += PAGE_TOKENS * len(pages & held)
+            if shared := len(pages & held):
+                room += PAGE_TOKENS * (shared + 1)  # A row's first tokens take two pages.
             held |= pages
             if room < 0 < index and cache.capacity:
                 self._warn_of_cache("some wait until others have ended")

@@ -20,7 +20,7 @@ class LanguageModel(Model):
 
     def _default_max_tokens(self) -> int:
         """Past what the cache holds, each step would take longer than the one before."""
-        usual, held = super()._default_max_tokens(), self.cache.capacity - self.cache.room_for(0)
+        usual, held = super()._default_max_tokens(), self.cache.room - self.cache.room_for(0)
         return min(usual, held) if held > 0 else usual
 
     @property

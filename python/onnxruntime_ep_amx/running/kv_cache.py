@@ -65,13 +65,21 @@ class KvCache:
 
     @functools.cached_property
     def capacity(self) -> int:
-        """In tokens. It is 0 for a model that cannot use a cache."""
+        """The tokens of one row. It is 0 for a model that cannot use a cache."""
         return self._counters()[0]
+
+    @property
+    def room(self) -> int:
+        """For all rows together, in the units of `room_for`."""
+        return self.capacity + _native.PAGE_TOKENS
 
     @staticmethod
     def room_for(length: int) -> int:
-        """What a growing row takes of the capacity: whole pages, and one that it may branch off."""
-        return length + -length % _native.PAGE_TOKENS + _native.PAGE_TOKENS
+        """What a growing row takes of the room.
+
+        That is whole pages, one more as its first tokens are kept in fp32, and one to branch off.
+        """
+        return length + -length % _native.PAGE_TOKENS + 2 * _native.PAGE_TOKENS
 
     def cached(self, ids: Sequence[int]) -> int:
         """How many of a row's first tokens a run would not compute now. The last one it must."""

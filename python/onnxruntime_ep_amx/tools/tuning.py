@@ -14,7 +14,6 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.graph_passes.weight_packing import PACKED_INPUTS
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE
 from onnxruntime_ep_amx.stored.onnx_files import load_model
@@ -58,8 +57,7 @@ class Tuned:
 def find_gemms(folder: Path) -> list[Gemm]:
     by_shape = defaultdict(list)
     for node in load_model(folder / MODEL_FILE).graph:
-        for index in PACKED_INPUTS.get(node.op_type, ()):
-            value = node.inputs[index]
+        for value in node.inputs if node.domain == _native.DOMAIN else ():
             if value and value.const_value is not None and value.dtype == ir.DataType.UINT8:
                 packed = value.const_value.numpy()
                 try:

@@ -141,6 +141,12 @@ void wait_for_turn() {
   replay();
 }
 
+void idle() {
+  self->clock = std::max(self->clock, sibling().clock + 1);
+  wait_for_turn();
+  self->clock = std::max(self->clock, sibling().clock);
+}
+
 void mark_weights(std::span<const std::byte> bytes) {
   for (size_t i = 0; i < bytes.size(); i += kLineBytes) {
     caches.pages.page_of(reinterpret_cast<uintptr_t>(&bytes[i])).holds_weights = true;

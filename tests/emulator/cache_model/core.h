@@ -23,6 +23,9 @@ void on_every_thread(const std::function<void()>& work);
 // claim their tasks in the order of the model's time, whatever the host's scheduler does.
 void wait_for_turn();
 
+// For a thread that waits for the other: lets that one take its next step.
+void idle();
+
 // This thread's eight tiles, each of 16 rows of 64 bytes.
 void configure_tiles();
 void zero_tile(size_t tile);

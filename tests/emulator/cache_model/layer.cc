@@ -1,5 +1,5 @@
-// Runs one layer of a model on the back end amx and the model of a core, and prints each job's
-// counts. bench/tiles.py builds it and makes the tables.
+// Runs one layer of a model on the back end amx and the model of a core, and prints its counts.
+// bench/kernels/tiles.py builds it and makes the tables.
 //
 //   layer qwen3-0.6b|bert-base bf16|int8 TOKENS THREADS
 #include <cmath>
@@ -35,12 +35,21 @@ constexpr Model kModels[] = {{"qwen3-0.6b", 1024, 3072, {16, 8, 128}, true},
                              {"bert-base", 768, 3072, {12, 12, 64}, false}};
 
 class CoreExecutor final : public Executor {
+ public:
+  explicit CoreExecutor(size_t threads) : threads_(threads) {}
+
+  size_t threads() const override { return threads_; }
+  void pause() const override { emulator::idle(); }
+
+ private:
   void run(size_t count, void (*call)(const void*, size_t), const void* task) const override {
     size_t next = 0;
     emulator::on_every_thread([&] {
       for (emulator::wait_for_turn(); next < count; emulator::wait_for_turn()) call(task, next++);
     });
   }
+
+  size_t threads_;
 };
 
 // Pages of its own, so that none holds weights beside something else. They are never freed.
@@ -71,70 +80,49 @@ PackedWeights random_weights(const WeightShape& shape) {
 void run_layer(const Model& model, WeightFormat format, size_t tokens, size_t threads) {
   const auto& [name, hidden, intermediate, heads, decoder] = model;
   const size_t qkv_width = heads.query_width() + heads.kv_width();
-  const PackedWeights qkv = random_weights({qkv_width, hidden, format});
-  const PackedWeights output = random_weights({hidden, heads.query_width(), format});
-  const PackedWeights up = random_weights({intermediate, hidden, format, decoder});
-  const PackedWeights down = random_weights({hidden, intermediate, format});
-  const auto norm = [](bool present, size_t size) {
-    return present ? Norm{random_matrix(1, size).data, 1e-6F} : Norm{};
+  const auto vector = [](size_t size) { return random_matrix(1, size).data; };
+  const auto bias = [&](size_t size) { return model.decoder ? nullptr : vector(size); };
+  const auto norm = [&] {
+    return Norm{vector(model.hidden), 1e-6F, !model.decoder, bias(model.hidden)};
   };
-  const auto bias = [&](size_t size) {
-    return model.decoder ? nullptr : random_matrix(1, size).data;
+  const auto head_norm = [&] {
+    return model.decoder ? Norm{vector(model.heads.size), 1e-6F} : Norm{};
   };
 
-  // As in a session, where the arena reuses a tensor's memory once it has been read for good.
-  const Matrix<float> x = random_matrix(tokens, hidden);
-  const Matrix<float> y = random_matrix(tokens, hidden);
-  const Matrix<float> q = random_matrix(tokens, heads.query_width());
-  const Matrix<float> kv = random_matrix(tokens, heads.kv_width());
-  const Matrix<float> attended = random_matrix(tokens, heads.query_width());
-  const Matrix<float> rotary = decoder ? random_matrix(tokens, heads.size) : Matrix<float>{};
+  const LayerSpec layer{
+      .attention_norm = norm(),
+      .qkv = {.weights = random_weights({qkv_width, hidden, format}),
+              .bias = bias(qkv_width),
+              .heads = heads,
+              .query_norm = head_norm(),
+              .key_norm = head_norm(),
+              .rotary = decoder ? random_matrix(tokens, heads.size) : Matrix<float>{}},
+      .attention = {.heads = heads, .scale = 1 / std::sqrt(static_cast<float>(heads.size))},
+      .output = {random_weights({hidden, heads.query_width(), format}), bias(hidden)},
+      .attention_result_norm = {},
+      .mlp_norm = norm(),
+      .mlp = {.up = {random_weights({intermediate, hidden, format, decoder}), bias(intermediate),
+                     decoder ? Activation::kSilu : Activation::kGelu},
+              .down = {random_weights({hidden, intermediate, format}), bias(hidden)}},
+      .mlp_result_norm = {}};
   const std::span counting(allocate<int32_t>(tokens + 1), tokens + 1);
   std::iota(counting.begin(), counting.end(), -1);
+  const Plan plan{.parents = counting.first(tokens),
+                  .columns = counting.last(tokens),
+                  .causal = decoder,
+                  .cacheable = decoder};
 
-  const CoreExecutor executor;
+  // Every layer but the first reads the residual stream where it writes it.
+  const Matrix<float> stream = random_matrix(tokens, hidden);
+  const CoreExecutor executor(threads);
   const Tuning tuning;
-  const Context context{
-      .executor = executor,
-      .tuning = tuning,
-      .caches = {{emulator::kL1Bytes, threads}, {emulator::kL2Bytes, threads}, threads}};
-  const auto run = [&](std::string_view job_name, const auto& job) {
-    traced::backend()->run(job, context);
-    emulator::report(job_name);
-  };
-
-  run("QKV", QkvJob{.x = x,
-                    .norm = norm(decoder, hidden),
-                    .weights = qkv,
-                    .bias = bias(qkv_width),
-                    .heads = heads,
-                    .query_norm = norm(decoder, heads.size),
-                    .key_norm = norm(decoder, heads.size),
-                    .rotary = rotary,
-                    .q = q,
-                    .kv = kv});
-  run("Attention", AttentionJob{.q = q,
-                                .kv = kv,
-                                .parents = &counting[0],
-                                .columns = &counting[1],
-                                .heads = heads,
-                                .scale = 1 / std::sqrt(static_cast<float>(heads.size)),
-                                .causal = decoder,
-                                .out = attended});
-  run("Output",
-      LinearJob{.x = attended, .weights = output, .bias = bias(hidden), .residual = x, .out = y});
-  if (!decoder) run("LayerNorm", LayerNormJob{y, norm(true, hidden), bias(hidden), x});
-  const auto [in, out] = decoder ? std::pair(y, x) : std::pair(x, y);
-  run("MLP", MlpJob{.x = in,
-                    .norm = norm(decoder, hidden),
-                    .up = up,
-                    .up_bias = bias(intermediate),
-                    .activation = decoder ? Activation::kSilu : Activation::kGelu,
-                    .down = down,
-                    .down_bias = bias(hidden),
-                    .residual = in,
-                    .out = out});
-  if (!decoder) run("LayerNorm", LayerNormJob{y, norm(true, hidden), bias(hidden), x});
+  traced::backend()->run(
+      LayersJob{
+          .x = stream, .layers = {&layer, 1}, .post_norm = !decoder, .plan = plan, .out = stream},
+      {.executor = executor,
+       .tuning = tuning,
+       .caches = {{emulator::kL1Bytes, threads}, {emulator::kL2Bytes, threads}, threads}});
+  emulator::report(name);
 }
 
 }  // namespace

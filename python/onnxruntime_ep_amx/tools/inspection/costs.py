@@ -1,7 +1,7 @@
 """The arithmetic and the traffic of each kind of operator, from the shapes in a profile."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -50,17 +50,34 @@ class AttentionMask:
         return up_to_itself if self.causal else 2 * up_to_itself - 1
 
 
+@dataclass(frozen=True)
+class Layer:
+    """One of a Layers node. Its GEMMs have so many multiply-adds for a token, or for a query."""
+
+    mask: AttentionMask
+    query_width: int
+    per_token: int
+    per_query: int
+
+    def operations(self, rows: int, queries: int, tokens: int) -> float:
+        keys = self.mask.mean_keys(tokens, pooled=queries < rows)
+        return 2 * (
+            rows * self.per_token + queries * (self.per_query + 2 * self.query_width * keys)
+        )
+
+
 def total_costs(
     events: Iterable[dict[str, Any]],
     tokens: int,
     depths: Mapping[int, int],
     masks: Mapping[str, AttentionMask],
+    stacks: Mapping[str, Sequence[Layer]],
 ) -> dict[tuple[str, str], Cost]:
     """By provider and operator. `depths` maps a packed matrix's bytes to its inputs."""
     costs: dict[tuple[str, str], Cost] = defaultdict(Cost)
     for event in events:
-        mask = masks.get(event["name"].removesuffix("_kernel_time"), AttentionMask())
-        call = _Call(event["args"], mask)
+        node = event["name"].removesuffix("_kernel_time")
+        call = _Call(event["args"], masks.get(node, AttentionMask()), stacks.get(node, ()))
         if call.operator not in _HOLD_OTHER_NODES:
             cost = costs[call.provider, call.operator]
             cost.calls += 1
@@ -76,8 +93,10 @@ def _shapes(tensors: list[dict[str, list[int]]]) -> list[list[int]]:
 
 
 class _Call:
-    def __init__(self, record: dict[str, Any], mask: AttentionMask) -> None:
-        self.mask = mask
+    def __init__(
+        self, record: dict[str, Any], mask: AttentionMask, layers: Sequence[Layer]
+    ) -> None:
+        self.mask, self.layers = mask, layers
         self.provider: str = record["provider"]
         self.operator: str = record["op_name"]
         if self.operator.startswith(PROVIDER):
@@ -96,6 +115,10 @@ class _Call:
             return 0
         if self._is_gemm() or self.operator in ("Head", "Linear", "QkvProjection"):
             return 2 * results * self._depth()
+        if self.layers:
+            (rows, _), (queries, _), (*others, last) = self.inputs[0], self.outputs[0], self.layers
+            before = sum(layer.operations(rows, rows, tokens) for layer in others)
+            return before + last.operations(rows, queries, tokens)
         if self.operator == "GatedMlp":
             *_, (down_bytes,) = self.inputs
             return 3 * 2 * results * depths[down_bytes]

@@ -8,15 +8,14 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from onnxruntime_ep_amx import _native
-from onnxruntime_ep_amx.graph_passes.operators import optional
 from onnxruntime_ep_amx.running.provider import PROVIDER
 from onnxruntime_ep_amx.running.resources import default_threads
 from onnxruntime_ep_amx.running.runtime import selected_isa
 from onnxruntime_ep_amx.stored.checksums import check_weights
 from onnxruntime_ep_amx.stored.onnx_files import find_model, load_model
 from onnxruntime_ep_amx.terminal import print_table, printable
-from onnxruntime_ep_amx.tools.inspection.costs import AttentionMask, Cost, total_costs
+from onnxruntime_ep_amx.tools.inspection.costs import Cost, total_costs
+from onnxruntime_ep_amx.tools.inspection.fused_nodes import attention_masks, down_weights, stacks
 from onnxruntime_ep_amx.tools.inspection.fusing import print_fusing
 from onnxruntime_ep_amx.tools.inspection.inputs import make_inputs
 from onnxruntime_ep_amx.tools.inspection.roofline import Roofline, measure_roofline
@@ -41,10 +40,10 @@ def print_inspection(
         inputs = make_inputs(graph, batch, tokens)
         events, runs = session.profile(inputs)
 
-    downs = _down_weights(graph)
+    downs = down_weights(graph)
     depths = {size: inputs for size, (_, inputs, _) in downs.items()}
     weight_format = next((name for *_, name in downs.values()), "bf16")
-    costs = total_costs(events, tokens, depths, _attention_masks(graph))
+    costs = total_costs(events, tokens, depths, attention_masks(graph), stacks(graph))
     roofline = measure_roofline(threads, weight_format)
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
     print(f"\nOne run, as the mean of {runs}, on {printable(shapes)}")
@@ -54,31 +53,6 @@ def print_inspection(
         f"({selected_isa()}, {weight_format}) and {roofline.stock_operations / 1e9:,.0f} "
         f"on CPU,\nand read memory at {roofline.bytes / 1e9:,.0f} GB/s."
     )
-
-
-def _down_weights(graph: ir.Graph) -> dict[int, tuple[int, int, str]]:
-    """Each MLP's last matrix, by its size in bytes, which is all that a profile says of it."""
-    mlps = (
-        n
-        for n in graph.all_nodes()
-        if n.domain == _native.DOMAIN and n.op_type in ("Mlp", "GatedMlp")
-    )
-    return {
-        tensor.nbytes: _native.describe_weights(tensor.numpy())
-        for node in mlps
-        if (down := optional(node, "down")) and (tensor := down.const_value) is not None
-    }
-
-
-def _attention_masks(graph: ir.Graph) -> dict[str, AttentionMask]:
-    """By the name of each fused attention node."""
-    ours = [node for node in graph.all_nodes() if node.domain == _native.DOMAIN]
-    causal = all(n.attributes.get_int("causal", 1) for n in ours if n.op_type == "PackTokens")
-    return {
-        str(node.name): AttentionMask(causal, node.attributes.get_int("window"))
-        for node in ours
-        if node.op_type == "Attention"
-    }
 
 
 def _print_signature(graph: ir.Graph) -> None:

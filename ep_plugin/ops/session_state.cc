@@ -1,4 +1,4 @@
-#include "ops/machine.h"
+#include "ops/session_state.h"
 
 #include <map>
 #include <mutex>
@@ -21,33 +21,34 @@ void warn_once(const Ort::Logger& logger, const std::string& message) {
 }
 
 // A session has a logger of its own, which is all that a node of the CPU provider can know it by.
-std::shared_ptr<const Machine> machine_of_session(const OrtLogger* logger) {
+std::shared_ptr<const SessionState> state_of_session(const OrtLogger* logger) {
   static std::mutex mutex;
-  static std::map<const OrtLogger*, std::weak_ptr<const Machine>> sessions;
+  static std::map<const OrtLogger*, std::weak_ptr<const SessionState>> sessions;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<const Machine> machine = sessions[logger].lock();
-  if (!machine) {
+  std::shared_ptr<const SessionState> state = sessions[logger].lock();
+  if (!state) {
     std::erase_if(sessions, [](const auto& session) { return session.second.expired(); });
-    sessions[logger] = machine = std::make_shared<const Machine>(select_isa(), Ort::Logger(logger));
+    sessions[logger] = state =
+        std::make_shared<const SessionState>(select_isa(), Ort::Logger(logger));
   }
-  return machine;
+  return state;
 }
 
 }  // namespace
 
-std::shared_ptr<const Machine> Machine::of_node(const OrtKernelInfo* node) {
+std::shared_ptr<const SessionState> SessionState::of_node(const OrtKernelInfo* node) {
   const OrtEp* provider = nullptr;
   // It fails for the CPU provider, which is no plugin.
   const Ort::Status ignored(Ort::GetEpApi().KernelInfo_GetEp(node, &provider));
   if (provider != nullptr && std::string_view(provider->GetName(provider)) == kProviderName) {
-    return static_cast<const MachineOwner*>(provider)->machine;
+    return static_cast<const StateOwner*>(provider)->state;
   }
   const OrtLogger* logger = nullptr;
   Ort::ThrowOnError(Ort::GetApi().KernelInfo_GetLogger(node, &logger));
-  return machine_of_session(logger);
+  return state_of_session(logger);
 }
 
-Machine::Machine(const Selection& selection, const Ort::Logger& logger)
+SessionState::SessionState(const Selection& selection, const Ort::Logger& logger)
     : isa_(&selection.isa), backend_(isa_->backend()) {
   LoadedTuning loaded = load_tuning(isa_->name);
   tuning_ = std::move(loaded.tuning);

@@ -1,10 +1,11 @@
-#include "kernels/kv_cache.h"
+#include "cache/kv_cache.h"
 
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "kernels/error.h"
@@ -12,40 +13,37 @@
 namespace amx {
 namespace {
 
-// Keeping fewer tokens than these would take a page, and copy half of one, to save little.
-constexpr size_t kLeastRepeated = 8;
+// A new start that is shorter than this is soon computed again.
 constexpr size_t kLeastNew = 64;
 
 }  // namespace
 
 KvCache::~KvCache() {
-  if (tree_ && memory_ != nullptr) munmap(memory_, tree_->capacity() * page_bytes());
+  if (tree_ && memory_ != nullptr) munmap(memory_, tree_->capacity() * page_bytes_);
 }
 
-size_t KvCache::add_layer(const Heads& heads, size_t encoded_page_bytes) {
+size_t KvCache::add_layers(const Heads& heads, size_t count) {
   const std::scoped_lock lock(mutex_);
   require(!tree_, "the key-value cache is in use by another session");
-  layers_.push_back({heads, EncodedPage::floats_for(encoded_page_bytes)});
-  return layers_.size() - 1;
+  layers_.insert(layers_.end(), count, {heads});
+  return layers_.size() - count;
 }
 
-void KvCache::add_planner(const PlanRules& rules) {
+void KvCache::add_planner(const PlanRules& rules, size_t prefix) {
   const std::scoped_lock lock(mutex_);
   // With two, equal ids would not mean equal keys.
   model_can_reuse_ = ++planners_ == 1 && rules.can_reuse();
-  model_generates_ = rules.pooling == Pooling::kMarked;
+  least_pages_ = pages_for(prefix);
 }
 
 void KvCache::lay_out_page() {
   // Saturates, so that absurd heads leave no room instead of wrapping around.
-  constexpr size_t kMost = std::numeric_limits<size_t>::max() / (4 * sizeof(float));
+  constexpr size_t kMost = std::numeric_limits<size_t>::max() / 4;
   for (Layer& layer : layers_) {
-    // Only decoding reads a page often enough to repay a second form of it.
-    if (!model_generates_) layer.encoded_floats = 0;
-    layer.offset = page_floats_;
-    const size_t head_floats = 2 * kPageTokens * layer.heads.size + layer.encoded_floats;
-    const size_t floats = layer.heads.keys * std::min(head_floats, kMost / layer.heads.keys);
-    page_floats_ = std::min(page_floats_ + floats, kMost);
+    layer.offset = page_bytes_;
+    const size_t head_bytes = PageLayout{layer.heads.size}.bytes();
+    const size_t bytes = layer.heads.keys * std::min(head_bytes, kMost / layer.heads.keys);
+    page_bytes_ = std::min(page_bytes_ + bytes, kMost);
   }
 }
 
@@ -54,15 +52,18 @@ PageTree& KvCache::tree() {
   if (tree_) return *tree_;
   lay_out_page();
   constexpr size_t kMostPages = std::numeric_limits<int32_t>::max();
-  const size_t pages =
-      model_can_reuse_ && !layers_.empty() ? std::min(budget_bytes_ / page_bytes(), kMostPages) : 0;
+  size_t pages = 0;
+  if (model_can_reuse_ && !layers_.empty()) {
+    pages = std::clamp(budget_bytes_ / page_bytes_, least_pages_, kMostPages);
+    pages = std::min(pages, std::numeric_limits<size_t>::max() / page_bytes_);
+  }
   if (pages > 0) {
-    void* memory = mmap(nullptr, pages * page_bytes(), PROT_READ | PROT_WRITE,
+    void* memory = mmap(nullptr, pages * page_bytes_, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    require(memory != MAP_FAILED, "cannot reserve ", budget_bytes_,
+    require(memory != MAP_FAILED, "cannot reserve ", pages * page_bytes_,
             " bytes of addresses for the key-value cache: lower its budget");
-    madvise(memory, pages * page_bytes(), MADV_HUGEPAGE);
-    memory_ = static_cast<float*>(memory);
+    madvise(memory, pages * page_bytes_, MADV_HUGEPAGE);
+    memory_ = static_cast<std::byte*>(memory);
   }
   return tree_.emplace(pages);
 }
@@ -70,13 +71,33 @@ PageTree& KvCache::tree() {
 KvPages KvCache::layer(size_t number) {
   const std::scoped_lock lock(mutex_);
   const size_t pages = tree().capacity();
-  const auto [heads, encoded_floats, offset] = layers_[number];
-  return {pages > 0 ? memory_ + offset : nullptr,
-          pages,
-          page_floats_,
-          heads.size,
-          encoded_floats,
-          heads.keys};
+  const auto [heads, offset] = layers_[number];
+  return {pages > 0 ? memory_ + offset : nullptr, pages, page_bytes_, {heads.size}};
+}
+
+PageTree::Ids KvCache::read_prefix(PageTree::Ids prefix, std::span<RowStart> rows,
+                                   PagePlan& pages) {
+  const std::scoped_lock lock(mutex_);
+  if (tree().capacity() == 0) return {};
+  if (layers_with_prefix_ == layers_.size()) {
+    PageTree::Pins pins;
+    read_starts(rows, pins, pages);
+    tree().release(pins, true);  // Nothing would evict these pages.
+    return {};
+  }
+  if (prefix_pins_.empty()) {
+    std::vector<int32_t> tokens(prefix.size());
+    std::iota(tokens.begin(), tokens.end(), 0);
+    tree().write({prefix, prefix.size(), prefix.size(), tokens}, prefix_pins_, prefix_plan_);
+  }
+  pages = prefix_plan_;
+  return prefix;
+}
+
+void KvCache::prefix_stored_in(size_t layers) {
+  const std::scoped_lock lock(mutex_);
+  layers_with_prefix_ += layers;
+  if (layers_with_prefix_ == layers_.size()) tree().release(prefix_pins_, true);
 }
 
 size_t KvCache::find(PageTree::Ids ids) {
@@ -87,10 +108,10 @@ size_t KvCache::find(PageTree::Ids ids) {
 KvCache::Stats KvCache::stats() {
   const std::scoped_lock lock(mutex_);
   Stats stats = stats_;
-  stats.capacity = tree().capacity() * kPageTokens;
+  stats.capacity = tokens_in(tree().capacity());
   stats.evicted = tree().evicted_tokens();
   stats.held = tree().held_tokens();
-  stats.bytes = tree().pages_ever_used() * page_bytes();
+  stats.bytes = tree().pages_ever_used() * page_bytes_;
   return stats;
 }
 
@@ -99,14 +120,13 @@ KvCache::Run::~Run() {
   if (std::optional<PageTree>& tree = cache_->tree_) tree->release(pins_, committed_);
 }
 
-void KvCache::Run::read(std::span<RowStart> rows, PagePlan& pages) {
-  const std::scoped_lock lock(cache_->mutex_);
+void KvCache::read_starts(std::span<RowStart> rows, PageTree::Pins& pins, PagePlan& pages) {
   std::vector<int32_t>& table = pages.block_table;
   // Rows with the same start must name the same parent, or they could share no token after it.
   std::map<std::pair<int32_t, size_t>, int32_t> parents;
   for (RowStart& row : rows) {
     const size_t first_entry = table.size();
-    row.cached = cache_->tree().read(row.ids.first(row.reusable), pins_, table);
+    row.cached = tree().read(row.ids.first(row.reusable), pins, table);
     if (row.cached == 0) continue;
     const auto [known, is_new] =
         parents.try_emplace({table.back(), row.cached}, parent_for_start(pages.starts.size()));
@@ -119,10 +139,15 @@ void KvCache::Run::read(std::span<RowStart> rows, PagePlan& pages) {
   }
 }
 
-void KvCache::Run::write(std::span<const RowStart> rows, const TokenPlan& plan,
-                         PageTree::Ids favourite, PagePlan& pages) {
+void KvCache::Run::read(std::span<RowStart> rows, PagePlan& pages) {
   const std::scoped_lock lock(cache_->mutex_);
-  cache_->sightings_.begin_run();
+  cache_->read_starts(rows, pins_, pages);
+}
+
+void KvCache::Run::write(std::span<const RowStart> rows, const TokenPlan& plan,
+                         PageTree::Ids prefix, PagePlan& pages) {
+  const std::scoped_lock lock(cache_->mutex_);
+  cache_->admission_.begin_run();
   for (size_t index = 0; index < rows.size(); ++index) {
     const RowStart& row = rows[index];
     cache_->stats_.hits += row.cached;
@@ -136,8 +161,8 @@ void KvCache::Run::write(std::span<const RowStart> rows, const TokenPlan& plan,
       const auto if_gains = [&](size_t least, size_t length) {
         return length >= row.cached + least ? length : 0;
       };
-      const Sightings::Seen seen = cache_->sightings_.note(row.ids.first(firm), row.cached);
-      protect = std::max(if_gains(1, common_length(row.ids, favourite)),
+      const AdmissionFilter::Seen seen = cache_->admission_.note(row.ids.first(firm), row.cached);
+      protect = std::max(if_gains(1, common_length(row.ids, prefix)),
                          if_gains(kLeastRepeated, seen.in_earlier_run));
       kept = std::max({protect, if_gains(kLeastRepeated, seen.in_this_run),
                        keep_ == Keep::kNew ? if_gains(kLeastNew, firm) : 0});

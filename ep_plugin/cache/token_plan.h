@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/kv_pages.h"
 #include "kernels/matrix.h"
+#include "kernels/plan.h"
 
 namespace amx {
 
@@ -51,8 +51,8 @@ struct PlanRules {
 struct Batch {
   Matrix<const int64_t> ids;
   Matrix<const int64_t> mask;
-  Matrix<const int64_t> positions = {};  // optional
-  Matrix<const int64_t> marks = {};      // for Pooling::kMarked
+  Matrix<const int64_t> positions = {};    // optional
+  Matrix<const int64_t> logits_mask = {};  // for Pooling::kMarked
 };
 
 struct RowStart {
@@ -83,10 +83,9 @@ struct TokenPlan {
   // Each row's tokens after its cached start, one row after the other.
   std::vector<int32_t> paths;
   std::vector<size_t> path_bounds = {0};
-  // So many tokens at the end are padding. The parent of each is the attended token before it; if
-  // there is none and the mask is not causal, it is the row's first.
+  // As in Plan.
   size_t padding = 0;
-  std::vector<int32_t> places;  // The token of each cell, in the rows that compute their padding.
+  std::vector<int32_t> places;
 
   std::span<const int32_t> tokens_of(size_t row) const {
     return {paths.data() + path_bounds[row], paths.data() + path_bounds[row + 1]};

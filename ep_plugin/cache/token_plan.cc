@@ -1,4 +1,4 @@
-#include "kernels/token_plan.h"
+#include "cache/token_plan.h"
 
 #include <map>
 #include <utility>
@@ -55,7 +55,7 @@ class TokenTree {
 bool picks_one(Pooling pooling) { return pooling != Pooling::kNone && pooling != Pooling::kMarked; }
 
 bool is_marked(const Batch& batch, size_t row, size_t column) {
-  return batch.marks.data != nullptr && batch.marks[row][column] != 0;
+  return batch.logits_mask.data != nullptr && batch.logits_mask[row][column] != 0;
 }
 
 int64_t position_of(const Batch& batch, size_t row, size_t column) {
@@ -75,7 +75,7 @@ size_t check_row(const Batch& batch, size_t row, const PlanRules& rules) {
     };
     const int64_t attended = batch.mask[row][column];
     if (is_marked(batch, row, column)) {
-      const int64_t mark = batch.marks[row][column];
+      const int64_t mark = batch.logits_mask[row][column];
       check(mark == 1 && attended != 0, "logits_mask", mark,
             ", and must be 0, or 1 at an attended token");
     }

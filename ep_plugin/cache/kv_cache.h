@@ -9,10 +9,10 @@
 #include <span>
 #include <vector>
 
+#include "cache/admission_filter.h"
+#include "cache/page_tree.h"
+#include "cache/token_plan.h"
 #include "kernels/backend.h"
-#include "kernels/page_tree.h"
-#include "kernels/sightings.h"
-#include "kernels/token_plan.h"
 
 namespace amx {
 
@@ -27,7 +27,7 @@ class KvCache {
  public:
   // In tokens, but for the last.
   struct Stats {
-    uint64_t capacity = 0;
+    uint64_t capacity = 0;  // of one row
     uint64_t hits = 0;
     uint64_t misses = 0;
     uint64_t evicted = 0;
@@ -49,8 +49,8 @@ class KvCache {
 
     // Finds each row's cached start.
     void read(std::span<RowStart> rows, PagePlan& pages);
-    // Decides what is kept. A row's share of `favourite` is, however short or new it is.
-    void write(std::span<const RowStart> rows, const TokenPlan& plan, PageTree::Ids favourite,
+    // Decides what is kept. A row's share of `prefix` is, however short or new it is.
+    void write(std::span<const RowStart> rows, const TokenPlan& plan, PageTree::Ids prefix,
                PagePlan& pages);
     void commit() { committed_ = true; }
 
@@ -64,9 +64,16 @@ class KvCache {
   explicit KvCache(size_t budget_bytes) : budget_bytes_(budget_bytes) {}
   ~KvCache();
 
-  // The model describes itself before the cache's first use. This returns the layer's number.
-  size_t add_layer(const Heads& heads, size_t encoded_page_bytes);
-  void add_planner(const PlanRules& rules);
+  // The model describes itself before the cache's first use. This returns the first one's number.
+  size_t add_layers(const Heads& heads, size_t count);
+  // It holds at least `prefix` tokens, whatever its budget.
+  void add_planner(const PlanRules& rules, size_t prefix = 0);
+
+  // A cache whose runs nobody brackets can still hold a template's fixed start. That goes into
+  // every plan until each layer has stored it, so a run that fails, or races another, does no harm.
+  // This returns what the run must compute of it: all, or else nothing, as the rows now read it.
+  PageTree::Ids read_prefix(PageTree::Ids prefix, std::span<RowStart> rows, PagePlan& pages);
+  void prefix_stored_in(size_t layers);
 
   KvPages layer(size_t number);
   // How many of a row's first tokens are here.
@@ -76,25 +83,28 @@ class KvCache {
  private:
   struct Layer {
     Heads heads;
-    size_t encoded_floats;
     size_t offset = 0;  // within a page
   };
 
   void lay_out_page();
   PageTree& tree();
-  size_t page_bytes() const { return page_floats_ * sizeof(float); }
+  void read_starts(std::span<RowStart> rows, PageTree::Pins& pins, PagePlan& pages);
 
   const size_t budget_bytes_;
   std::mutex mutex_;
   std::vector<Layer> layers_;
-  size_t page_floats_ = 0;
+  size_t page_bytes_ = 0;
+  size_t least_pages_ = 0;
   size_t planners_ = 0;
   bool model_can_reuse_ = false;
-  bool model_generates_ = false;
   std::optional<PageTree> tree_;
-  float* memory_ = nullptr;
-  Sightings sightings_;
+  std::byte* memory_ = nullptr;
+  AdmissionFilter admission_;
   Stats stats_;
+
+  PageTree::Pins prefix_pins_;
+  PagePlan prefix_plan_;
+  size_t layers_with_prefix_ = 0;
 };
 
 }  // namespace amx

@@ -8,7 +8,7 @@
 
 namespace amx {
 
-class Sightings {
+class AdmissionFilter {
  public:
   // The longest starts of a row that were seen before.
   struct Seen {

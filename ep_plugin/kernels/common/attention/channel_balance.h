@@ -10,22 +10,25 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/common/attention_engine.h"
+#include "kernels/common/attention/job.h"
 
 namespace amx::AMX_BACKEND {
 
 class ChannelBalance {
- public:
   // Under a causal mask the sample is the row's start, so earlier queries cannot use it.
-  static constexpr size_t kSample = 32;
+  static constexpr size_t kSample = kExactTokens;
+  // No key or value of any sensible size then overflows as it is divided.
+  static constexpr float kLeast = 0x1p-30F;
 
+ public:
   // The arrays are zero past the head's size, to a whole number of pairs of vectors.
-  ChannelBalance(Scratch& scratch, const HeadKeys& row, size_t size, bool causal)
-      : padded_(round_up(size, 2 * kLanes)), keys_(scratch.take<float>(4 * padded_)) {
+  ChannelBalance(Scratch& scratch, const HeadPath& head)
+      : padded_(round_up(head.size(), 2 * kLanes)), keys_(scratch.take<float>(4 * padded_)) {
+    const size_t size = head.size();
+    const bool causal = head.job.plan.causal;
     std::fill_n(keys_, 4 * padded_, 0.0F);
     float* values = keys_ + padded_;
-    const size_t span = causal ? kSample : row.keys.part.size();
-    measure(row, span, size);
+    measure(head, causal ? kSample : head.path.size(), size);
     // At the start of a row, a slow rotation has not yet carried a channel into its partner.
     const size_t half = size / 2;
     for (size_t i = 0; i < half && causal; ++i)
@@ -54,15 +57,15 @@ class ChannelBalance {
 
  private:
   // Several rows far apart at a time, as memory serves several streams faster than one.
-  AMX_KERNEL void measure(const HeadKeys& row, size_t span, size_t channels) const {
+  AMX_KERNEL void measure(const HeadPath& head, size_t span, size_t channels) const {
     constexpr size_t kRows = 4;
     float* const peaks[] = {keys_, keys_ + padded_};
     for (size_t first = 0; first < kSample / kRows; ++first) {
       const float* rows[2][kRows];
       unrolled<kRows>([&](auto i) {
         const size_t index = (first + i * kSample / kRows) * span / kSample;
-        rows[0][i] = row.keys[index];
-        rows[1][i] = row.values[index];
+        rows[0][i] = head.row(index, false).floats();
+        rows[1][i] = head.row(index, true).floats();
       });
       for_each_slot(channels, [&](auto at) {
         unrolled<2>([&](auto kind) {
@@ -77,12 +80,12 @@ class ChannelBalance {
     }
   }
 
-  // Found bit by bit from the top, since sizes order as their bits do. Sorting them is too slow
-  // for decoding, where one token pays for it.
+  // To within a quarter. It is found bit by bit from the top, since sizes order as their bits do:
+  // sorting them is too slow for decoding, where one token pays for it.
   AMX_KERNEL float median_of(const float* sizes, size_t count) const {
     const size_t smaller = count / 2 + (padded_ - count);  // The padding is zeros.
     int32_t median = 0;
-    for (int32_t bit = 1 << 30; bit > 0; bit /= 2) {
+    for (int32_t bit = 1 << 30; bit >= 1 << 21; bit /= 2) {
       const Ints trial = hn::Set(kI32, median | bit);
       size_t below = 0;
       for (size_t i = 0; i < padded_; i += kLanes)
@@ -95,8 +98,9 @@ class ChannelBalance {
   // No size stays below `least` times the median, which it returns.
   float raise_to(float* sizes, size_t count, float least) const {
     const float found = median_of(sizes, count);
-    const float median = found > 0x1p-100F ? found : 1;
-    for (size_t i = 0; i < count; ++i) sizes[i] = std::max(sizes[i], median * least);
+    const float median = found > 0 ? std::max(found, kLeast) : 1;
+    for_each_slot(
+        count, [=](auto at) { at.store(hn::Max(at.load(sizes), splat(median * least)), sizes); });
     return median;
   }
 

@@ -14,8 +14,20 @@
 #include <vector>
 
 #include "kernels/kv_pages.h"
+#include "kernels/plan.h"
 
 namespace amx {
+
+// Keeping fewer tokens than these would take a page, and copy half of one, to save little.
+inline constexpr size_t kLeastRepeated = 8;
+
+// What every layer of one run does with its pages.
+struct PagePlan {
+  std::vector<CachedStart> starts;
+  std::vector<int32_t> block_table;
+  std::vector<TokenStore> stores;
+  std::vector<PageCopy> copies;
+};
 
 class PageTree {
   struct Page;

@@ -1,17 +1,17 @@
-#include "kernels/page_tree.h"
+#include "cache/page_tree.h"
 
 #include <ranges>
 #include <utility>
 
-#include "kernels/token_plan.h"
+#include "cache/token_plan.h"
 
 namespace amx {
 namespace {
 
 constexpr size_t kProbationShare = 4;
 
-PageTree::Ids page_of(PageTree::Ids ids, size_t first) {
-  return ids.subspan(first, std::min(kPageTokens, ids.size() - first));
+PageTree::Ids ids_of_page(PageTree::Ids ids, size_t first) {
+  return ids.subspan(first, std::min(page_size_at(first), ids.size() - first));
 }
 
 }  // namespace
@@ -33,8 +33,8 @@ PageTree::Match PageTree::closest_child(const Page& parent, Ids ids) {
 template <class Visit>
 size_t PageTree::walk(Ids ids, const Visit& visit) const {
   size_t found = 0;
-  for (const Page* parent = &root_; found < ids.size() && found % kPageTokens == 0;) {
-    const auto [page, matching] = closest_child(*parent, page_of(ids, found));
+  for (const Page* parent = &root_; found < ids.size() && slot_of(found) == 0;) {
+    const auto [page, matching] = closest_child(*parent, ids_of_page(ids, found));
     if (page == nullptr || page->ready == 0) break;
     const size_t slots = std::min(matching, page->ready);
     visit(*page, slots);
@@ -52,7 +52,7 @@ size_t PageTree::read(Ids ids, Pins& pins, std::vector<int32_t>& block_table) {
   return walk(ids, [&](Page& page, size_t slots) {
     pin(page, slots, pins);
     // Sharing a few first tokens with a page does not show that the rest of it comes back.
-    if (slots == page.size) protect(page);
+    if (slots >= std::min(page.size, kLeastRepeated)) protect(page);
     block_table.push_back(page.number);
   });
 }
@@ -60,8 +60,8 @@ size_t PageTree::read(Ids ids, Pins& pins, std::vector<int32_t>& block_table) {
 size_t PageTree::write(const Row& row, Pins& pins, PagePlan& plan) {
   const size_t first_computed = row.ids.size() - row.tokens.size();
   Page* parent = &root_;
-  for (size_t first = 0; first < row.ids.size(); first += kPageTokens) {
-    const Ids ids = page_of(row.ids, first);
+  for (size_t first = 0; first < row.ids.size(); first += page_size_at(first)) {
+    const Ids ids = ids_of_page(row.ids, first);
     auto [page, slots] = closest_child(*parent, ids);
     if (page != nullptr) {
       if (slots > page->ready && page->writer != &pins) break;  // Another run is writing them.
@@ -82,7 +82,7 @@ size_t PageTree::write(const Row& row, Pins& pins, PagePlan& plan) {
         if (fresh == nullptr) return row.ids.size() - first - slots;
         pin(*fresh, slots, pins);
         if (page != nullptr)
-          plan.copies.push_back({page->number, fresh->number, static_cast<int32_t>(slots)});
+          plan.copies.push_back({page->number, fresh->number, static_cast<int32_t>(first + slots)});
         page = fresh;
       }
       page->writer = &pins;
@@ -90,10 +90,8 @@ size_t PageTree::write(const Row& row, Pins& pins, PagePlan& plan) {
       if (page->firm == 0) parent->guessed = page;
       std::ranges::copy(ids, page->ids.begin());
       resize(*page, ids.size());
-      for (size_t slot = slots; slot < ids.size(); ++slot) {
-        plan.stores.push_back(
-            {row.tokens[first + slot - first_computed], page->number, static_cast<int32_t>(slot)});
-      }
+      for (size_t slot = slots; slot < ids.size(); ++slot)
+        plan.stores.push_back({row.tokens[first + slot - first_computed], page->number});
     }
     if (first < row.protect) protect(*page);
     parent = page;

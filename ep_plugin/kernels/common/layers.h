@@ -1,0 +1,143 @@
+// A stack of transformer layers. Groups of texts go through all of it on their own
+// (token_groups.h), and nothing but the residual stream is kept in fp32 from one layer to the next.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/common/attention/attention.h"
+#include "kernels/common/mlp.h"
+#include "kernels/common/qkv.h"
+#include "kernels/crew.h"
+#include "kernels/token_groups.h"
+
+namespace amx::AMX_BACKEND {
+
+// One group's way through the layers.
+template <class Attention>
+class GroupRun {
+ public:
+  // `stream` has a row for each token of the job.
+  GroupRun(const LayersJob& job, const TokenGroup& group, Matrix<float> stream)
+      : job_(job),
+        group_(group),
+        plan_(group.plan(job.plan)),
+        x_{job.x, group.tokens.data(), group.tokens.size()},
+        stream_{stream, x_.picked, x_.count} {}
+
+  // Whether a layer is done so soon that the gate can wait for it, even on one thread.
+  bool is_short() const {
+    constexpr double kMostProducts = 1.5e10;
+    const LayerSpec& layer = job_.layers.front();
+    size_t products =
+        2 * layer.qkv.heads.query_width() * std::max(0, std::ranges::max(plan_.columns));
+    for (const PackedWeights* weights : {&layer.qkv.weights, &layer.output.weights,
+                                         &layer.mlp.up.weights, &layer.mlp.down.weights})
+      products += weights->columns() * weights->inputs;
+    return x_.count <= kSlabRows && static_cast<double>(products * x_.count) <= kMostProducts;
+  }
+
+  // Returns whether there are more.
+  bool run_layer(const Kernels& kernels) {
+    const LayerSpec& layer = job_.layers[done_++];
+    const bool is_last = done_ == job_.layers.size();
+    attention_half(layer, is_last && job_.query_rows != nullptr, kernels);
+    const Input input = enter(layer.mlp_norm);
+    mlp(input, layer.mlp, leave(layer.mlp_result_norm), kernels);
+    if (is_last && job_.final_norm.is_given()) norm_rows(x_, job_.final_norm, {}, stream_, kernels);
+    return !is_last;
+  }
+
+ private:
+  // A half's input and its output. Each leaves x_ where the residual stream will then be.
+  Input enter(Norm norm) {
+    if (!job_.post_norm || !norm.is_given()) return {x_, norm};
+    return {std::exchange(x_, stream_), norm, stream_};
+  }
+  Output leave(Norm norm) { return {stream_, std::exchange(x_, stream_), norm}; }
+
+  void attention_half(const LayerSpec& layer, bool picks, const Kernels& kernels) {
+    const auto [heads, kv_heads, size] = layer.qkv.heads;
+    const size_t count = picks ? group_.query_rows.size() : x_.count;
+    const PackedWeights& weights = layer.output.weights;
+    Scratch scratch;
+    AttentionOutput attended;
+    if (kernels.gemm_for(weights.format, count, kernels.pipes).takes_bf16_tiles() &&
+        size % PageLayout::kStepChannels == 0) {
+      attended.operand = kernels.operand(scratch, count, weights);
+    } else {
+      attended.rows = take_matrix(scratch, count, heads * size);
+    }
+    {
+      Scratch until_attended;
+      const QkvOutput projected{
+          HeadArray::take(until_attended, count, heads, size, Attention::kTakesBf16),
+          HeadArray::take(until_attended, x_.count, 2 * kv_heads, size, Attention::kTakesBf16),
+          query_factor(layer.attention)};
+      const QueryTokens in_run{group_.query_tokens.data(), count};
+      qkv(enter(layer.attention_norm), layer.qkv, picks ? std::optional(in_run) : std::nullopt,
+          projected, kernels);
+      const QueryTokens in_group{picks ? group_.query_rows.data() : nullptr, count};
+      attention<Attention>({layer.attention, plan_, projected.q, projected.kv, in_group, attended},
+                           kernels);
+    }
+    if (picks) {
+      x_ = {x_.matrix, group_.query_tokens.data(), count};
+      stream_ = {job_.out, group_.query_numbers.data(), count};
+    }
+    const Output output = leave(layer.attention_result_norm);
+    if (!attended.operand) return linear({{attended.rows}}, layer.output, output, kernels);
+    for_each_slab(count, [&](Range slab) {
+      project(attended.operand->part(slab), layer.output, output.part(slab), kernels);
+    });
+  }
+
+  const LayersJob& job_;
+  const TokenGroup& group_;
+  const Plan plan_;
+  Rows<const float> x_;
+  Rows<float> stream_;
+  size_t done_ = 0;
+};
+
+// Each group reads the weights again, and the vector engines convert them again. The tiles are fast
+// enough to wait for that, unless they have many rows.
+inline GroupSizes group_sizes(const LayersJob& job, const Kernels& kernels) {
+  const PackedWeights& weights = job.layers.front().qkv.weights;
+  if (kernels.gemm_for(weights.format, kSlabRows, kernels.pipes).shape().uses_tiles)
+    return {192, 512, kSlabRows};
+  return {96, 256, kSlabRows};
+}
+
+template <class Attention>
+void layers(const LayersJob& job, const Kernels& kernels) {
+  const bool picks = job.query_rows != nullptr;
+  const size_t threads = kernels.executor.threads();
+  const std::vector<TokenGroup> groups = group_tokens(
+      job.plan, {job.query_rows, picks ? job.out.rows : 0}, group_sizes(job, kernels), threads);
+
+  const Memory memory = allocate(picks ? job.x.rows * job.x.columns * sizeof(float) : 0);
+  Matrix<float> stream = job.out;
+  if (picks) stream = {reinterpret_cast<float*>(memory.get()), job.x.rows, job.x.columns};
+
+  std::vector<GroupRun<Attention>> short_runs;
+  for (const TokenGroup& group : groups) {
+    GroupRun<Attention> run(job, group, stream);
+    if (run.is_short()) {
+      short_runs.push_back(run);
+    } else {
+      const Scratch::Trimmer trimmer;
+      while (run.run_layer(kernels)) continue;
+    }
+  }
+  const Caches caches =
+      short_runs.size() >= threads ? kernels.caches.of_one_thread() : kernels.caches;
+  run_in_crew(kernels.executor, short_runs.size(), [&](size_t index, const Executor& executor) {
+    return short_runs[index].run_layer(
+        {{executor, kernels.tuning, kernels.pipes, caches}, kernels.gemm_for});
+  });
+  // Last, since a page may be copied from one that another group has written.
+  for (const LayerSpec& layer : job.layers) copy_pages(layer.attention, job.plan.copies);
+}
+
+}  // namespace amx::AMX_BACKEND
