@@ -27,7 +27,9 @@ def test_every_layer_is_fused_and_computes_the_same(name, tmp_path):
 
     report = fuse_unpacked(model, max_length=200, prefix=[5, 6])
     assert relative_error(interpret(model, feeds)[0], expected) < FP32_TOLERANCE
-    assert report.fused["Attention"] == report.fused["Mlp"] == report.fused["Linear"] >= 2
+    # ELECTRA widens its embeddings with one more Linear.
+    layers = report.fused["Linear"] - (name == "electra")
+    assert report.fused["Attention"] == report.fused["Mlp"] == layers >= 2
     assert not report.notes and report.left.keys() <= MAY_BE_LEFT
     assert report.pooled_last_layer == (report.pooling != ("sum",))
     (pack,) = (node for node in model.graph if node.op_type == "PackTokens")

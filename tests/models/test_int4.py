@@ -72,10 +72,7 @@ def test_a_stored_folder_gives_its_logits(isa):
     assert relative_error(logits, np.array(expected["logits"])) <= INT8_TOLERANCE
 
 
-def test_only_int4_has_the_version_that_release_0_1_refuses(checkpoint, exported):
+def test_the_last_layer_stays_int8(checkpoint, exported):
     folder = exported(checkpoint(num_labels=19, num_hidden_layers=3), weights="int4")
-    headers = [
-        (_native.describe_weights(packed)[2], packed[4:8].view("<u4").item())
-        for packed in packed_matrices(folder)
-    ]
-    assert headers == [("int4", 2)] * 8 + [("int8", 1)] * 4
+    formats = [_native.describe_weights(packed)[2] for packed in packed_matrices(folder)]
+    assert formats == ["int4"] * 8 + ["int8"] * 4

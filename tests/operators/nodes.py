@@ -78,6 +78,12 @@ def run_node(op_type, inputs, **attributes):
     return open_node(op_type, inputs, threads=2, **attributes)()
 
 
+def with_element(array, index, value):
+    changed = array.copy()
+    changed[index] = value
+    return changed
+
+
 def pack(weights, weight_format="bf16", gated=False):
     return _native.pack_weights(weights, weight_format, gated)
 

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
 
 from onnxruntime_ep_amx import _native
-from tests.operators.nodes import REFUSALS, open_node, pack, plan_for, run_node, seeded
+from tests.operators.nodes import (
+    REFUSALS,
+    open_node,
+    pack,
+    plan_for,
+    run_node,
+    seeded,
+    with_element,
+)
 
 LAYOUT = {"heads": 4, "kv_heads": 2, "head_dim": 6}
 HEADER = ["magic", "version", "format", "gated", "outputs", "inputs"]
@@ -74,12 +82,6 @@ def assert_refused(op_type, cause, **changes):
     with pytest.raises(REFUSALS, match=f"{op_type}: .*{cause}"):
         run(**changes)
     assert_equal(run(), expected)
-
-
-def with_element(array, index, value):
-    changed = array.copy()
-    changed[index] = value
-    return changed
 
 
 def with_header(packed, field, value):

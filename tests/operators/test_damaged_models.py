@@ -10,9 +10,9 @@ import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from onnxruntime_ep_amx._native import DOMAIN, GRAPH_VERSION
+from onnxruntime_ep_amx._native import DOMAIN, GRAPH_VERSION, LAYER_INPUTS
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE, WEIGHTS_FILE
-from tests.operators.nodes import REFUSALS, open_session
+from tests.operators.nodes import REFUSALS, open_session, with_element
 from tests.support.reference import padded, random_rows
 
 INPUTS = padded(random_rows([3, 40, 17]))
@@ -56,6 +56,26 @@ def test_each_count_mutated(folder):
                 attribute.i = right
                 mutated.add(attribute.name)
     assert mutated >= {"heads", "kv_heads", "head_dim", "vocab_size", "max_length"}
+
+
+def test_operands_that_name_no_fitting_tensor(folder):
+    model = onnx.load(folder / MODEL_FILE)
+    (node,) = (node for node in model.graph.node if node.op_type == "Layers")
+    (operands,) = (each.ints for each in node.attribute if each.name == "operands")
+    right, names = list(operands), [name for name, *_ in LAYER_INPUTS]
+    qkv, gain = (names.index(name) for name in ("qkv", "attention_gain"))
+    for cause, changed in [
+        ("entries for each of windows", right[:-1]),
+        ("operands holds -2", with_element(right, qkv, -2)),
+        ("qkv is missing", with_element(right, qkv, -1)),
+        ("qkv is missing", with_element(right, qkv, len(node.input))),
+        ("qkv has", with_element(right, qkv, right[gain])),
+        ("attention_gain has", with_element(right, gain, right[qkv])),
+        ("call for 200 outputs", with_element(right, qkv, right[names.index("down")])),
+    ]:
+        operands[:] = changed
+        with pytest.raises(REFUSALS, match=cause):
+            logits(open_session(model))
 
 
 def test_each_weight_resized(folder):

@@ -117,9 +117,9 @@ def test_a_bidirectional_plan_shares_nothing_and_keeps_every_token(batch, poolin
     assert cells.tolist() == np.flatnonzero(kept).tolist()
 
 
-def with_two_layers(attributes):
+def with_two_layers(inputs, attributes):
     """PackTokens and two Attention nodes. A run can fail at a Reshape between those."""
-    inputs, outputs = [*Batch._fields], ["tokens", "positions", "plan", "rows"]
+    outputs = ["tokens", "positions", "plan", "rows"]
     ours = functools.partial(helper.make_node, domain=DOMAIN)
     layout = {"heads": 1, "kv_heads": 1, "head_dim": 2, "scale": 1.0}
     tables = [numpy_helper.from_array(np.zeros((99, n), np.float32), f"table{n}") for n in (2, 4)]
@@ -150,10 +150,11 @@ def test_a_prefix_is_computed_until_attention_has_kept_it(batch, pooling, data):
     fixed = tuple((token, place, place) for place, token in enumerate(prefix))
     pooled = list(batch.pooled(pooling))
     attributes = dict(pooling=pooling, pad_id=PAD, prefix=prefix, **RULES)
-    session = open_session(with_two_layers(attributes))
+    feed = {name: value for name, value in batch._asdict().items() if value is not None}
+    session = open_session(with_two_layers(list(feed), attributes))
 
     def plan_batch(shape=(0, 0)):
-        return session.run(None, batch._asdict() | {"shape": np.int64(shape)})[:4]
+        return session.run(None, feed | {"shape": np.int64(shape)})[:4]
 
     for _ in range(2):  # One layer keeps it, more than once, and the other does not.
         with pytest.raises(REFUSALS, match="Reshape"):
