@@ -100,6 +100,14 @@ def test_families(family, exported, isa, case, task):
     assert relative_error(open_rows(exported(folder))(ROWS), expected) <= bf16_error
 
 
+@pytest.mark.parametrize("case", ["gte", "jina_v3", "eurobert", "electra"])
+def test_encoders_with_outliers(checkpoint, exported, isa, case):
+    (family, config), lengths = FAMILIES[case], (1, 33, 131, 403)
+    folder = checkpoint(family=family, head="tag", num_labels=19, outliers=True, **config)
+    expected, bf16_error = reference(folder, reference_outputs, lengths)
+    assert relative_error(open_rows(exported(folder))(random_rows(lengths)), expected) <= bf16_error
+
+
 @pytest.mark.parametrize("case", FAMILIES)
 def test_families_in_int8(family, exported, isa, case):
     folder = family(case, "classify")

@@ -68,7 +68,8 @@ def make_checkpoint(
     """
     model = make_model(family, head, seed=seed, **config)
     if outliers:
-        plant_outliers(model.base_model)
+        is_post_norm = hasattr(model.base_model, "embeddings")
+        (plant_post_norm_outliers if is_post_norm else plant_outliers)(model.base_model)
     model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if sharded else "50GB")
     make_tokenizer(closing_token).save_pretrained(folder)
     return Path(folder)
@@ -146,6 +147,26 @@ def plant_outliers(decoder):
 
         mlp.up_proj.weight[[2, 11, -1]] *= OUTLIER
         mlp.down_proj.weight[:, [2, 11, -1]] /= OUTLIER
+
+
+@torch.no_grad()
+def plant_post_norm_outliers(encoder):
+    """As above for queries, keys and values. The norms' outliers are in the residual stream too,
+    where they change the result, so they are only as large as a trained BERT's."""
+    size = encoder.config.hidden_size // encoder.config.num_attention_heads
+    for name, module in encoder.named_modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.weight[[1, 7]] *= 16
+        elif re.search(r"(query|key|value|intermediate.dense|([qkv]|up|gate)_proj|fc1)$", name):
+            module.weight[:, [1, 7]] /= 16
+        if re.search(r"(query|key|[qk]_proj)$", name):
+            factor = OUTLIER if re.search("query|q_proj", name) else 1 / OUTLIER
+            _scale_head_channels(module, size, [0, size // 2], factor)
+            _scale_head_channels(module, size, [2, 2 + size // 2], 1 / factor)
+        elif re.search(r"(value|v_proj)$", name):
+            _scale_head_channels(module, size, [3], OUTLIER)
+        elif re.search(r"(attention.output.dense|o_proj)$", name):
+            module.weight[:, 3::size] /= OUTLIER
 
 
 def _scale_head_channels(projection, head_dim, channels, factor):
