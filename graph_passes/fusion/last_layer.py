@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ..building import Before
 from ..operators import required, update
-from ..rewriting import DOMAIN, ELEMENTWISE, nodes_of, operand, remove_unused, replace
+from ..rewriting import DOMAIN, ELEMENTWISE, made_by, nodes_of, operand, remove_unused, replace
 from ..unpadding.token_stream import is_shared, token_inputs
 
 TOKENWISE = ("Head", "LayerNorm", "Linear", "Mlp", "RmsNorm")
@@ -19,7 +19,9 @@ def pool_last_layer(model: ir.Model) -> None:
     moved = set(gathers)
     for node in reversed(graph):
         result = node.outputs[0]
-        can_move = node.op_type in ((*TOKENWISE, "Attention") if node.domain else ELEMENTWISE)
+        can_move = node.op_type in (TOKENWISE if node.domain else ELEMENTWISE)
+        if node.domain and node.op_type == "Attention":
+            can_move = bool(made_by(required(node, "q"), "QkvProjection", DOMAIN))
         if not can_move or result.is_graph_output() or is_shared(result):
             continue
         if all(user in moved and user.op_type != "Attention" for user in result.consumers()):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..building import Before
 from ..constants import Array, add_constant, dims
 from ..joining import joined
 from ..operators import add_operator, required
@@ -85,7 +86,11 @@ class _Recogniser:
         parts = self.standard(node) if node.op_type == "Attention" else self.spelled_out(node)
         q, k, v, mask = parts.q, parts.k, parts.v, parts.mask
         x, where = required(q.linear, "x"), node.outputs[0]
-        if any(required(each.linear, "x") is not x for each in (k, v)):
+        # QkvProjection has no norm over all heads, so the GEMMs and such norms keep their nodes.
+        stay_apart = any(each.linear.op_type == "LayerNorm" for each in (q, k, v))
+        if stay_apart and not all(each.is_plain(q.channels.shape) for each in (q, k, v)):
+            raise NotFusable("its heads are changed again after a LayerNorm of them all", where)
+        if not stay_apart and any(required(each.linear, "x") is not x for each in (k, v)):
             raise NotFusable("Q, K and V do not come from one value", where)
         if v.norm or v.rotation or v.factor != 1:
             raise NotFusable("its values are normalised, rotated or scaled", where)
@@ -102,7 +107,7 @@ class _Recogniser:
             raise NotFusable("its attention's scale is not positive", where)
         tables = self.relative_positions(parts, stretch / scale)
         # With buckets, the kernels want a key head for each query head.
-        keys, values = _key_value_heads(q, k, v, grouped=not tables)
+        keys, values = _key_value_heads(q, k, v, grouped=not (tables or stay_apart))
 
         # Nothing can fail from here on.
         self.causal = mask.causal
@@ -111,24 +116,28 @@ class _Recogniser:
         chosen = [(q.linear, q.channels), (k.linear, keys), (v.linear, values)]
         last = parts.result.producer()
         assert last is not None
-        projection = add_operator(
-            last,
-            "QkvProjection",
-            PADDED,
-            outputs=2,
-            x=x,
-            weights=joined("weights", chosen),
-            bias=joined("bias", chosen),
-            rotary=None if frequencies is None else self.rotary_table(frequencies),
-            q_gain=q.norm and required(q.norm, "gain"),
-            k_gain=k.norm and required(k.norm, "gain"),
-            epsilon=next(iter(epsilons), None),
-            **sizes,
-        )
-        for value, width in zip(projection.outputs, (q.channels.size, 2 * keys.size), strict=True):
+        if stay_apart:
+            queries = q.linear.outputs[0]
+            kv = Before(last).Concat(k.linear.outputs[0], v.linear.outputs[0], axis=-1)
+        else:
+            projection = add_operator(
+                last,
+                "QkvProjection",
+                PADDED,
+                outputs=2,
+                x=x,
+                weights=joined("weights", chosen),
+                bias=joined("bias", chosen),
+                rotary=None if frequencies is None else self.rotary_table(frequencies),
+                q_gain=q.norm and required(q.norm, "gain"),
+                k_gain=k.norm and required(k.norm, "gain"),
+                epsilon=next(iter(epsilons), None),
+                **sizes,
+            )
+            queries, kv = projection.outputs
+        for value, width in ((queries, q.channels.size), (kv, 2 * keys.size)):
             value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([*dims(x)[:-1], width])
         sizes |= {name: add_constant(self.graph, name, table) for name, table in tables.items()}
-        queries, kv = projection.outputs
         attention = add_operator(
             last, "Attention", PADDED, q=queries, kv=kv, scale=scale, window=mask.window, **sizes
         )

@@ -22,11 +22,16 @@ from .rotary import Tables, match_rotation
 class Heads:
     """The queries, keys or values of one attention."""
 
-    linear: ir.Node
+    linear: ir.Node  # The GEMM, or a LayerNorm of all its outputs.
     channels: Array  # [heads, head_dim]: which output of `linear` each one is.
     norm: ir.Node | None
     rotation: Tables | None
     factor: float
+
+    def is_plain(self, shape: tuple[int, ...]) -> bool:
+        """Whether these are all the outputs of `linear`, in order, and only split to `shape`."""
+        in_order = np.array_equal(self.channels.ravel(), range(dims(self.linear.outputs[0])[-1]))
+        return in_order and self.channels.shape == shape and not (self.norm or self.rotation)
 
     def is_like(self, other: "Heads") -> bool:
         """Whether the two differ in no more than their factor."""
@@ -43,7 +48,7 @@ def trace_heads(probe: Probe, value: ir.Value, transposed: bool = False) -> Head
     steps: list[ir.Value] = []
     norm, rotation, factor = None, None, 1.0
     source = value
-    while not (linear := made_by(source, "Linear", PADDED)):
+    while not (linear := _projection(source)):
         steps.insert(0, source)
         node = source.producer()
         inner, scale = probe.unscaled(source)
@@ -90,6 +95,12 @@ def trace_heads(probe: Probe, value: ir.Value, transposed: bool = False) -> Head
         if not of_first_token.issuperset(map(tuple, channels)):
             raise NotFusable("Q or K is not normalised and rotated by head", value)
     return Heads(linear, channels, norm, tables, factor)
+
+
+def _projection(value: ir.Value) -> ir.Node | None:
+    norm = made_by(value, "LayerNorm", PADDED)
+    linear = made_by(required(norm, "x") if norm else value, "Linear", PADDED)
+    return linear and (norm or linear)
 
 
 def _channels(probe: Probe, source: ir.Value, places: Array) -> Array | None:
