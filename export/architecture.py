@@ -51,6 +51,7 @@ class NormPlaces:
     input: str | None = None
     output: str | None = None
     sum: str | None = None
+    second_sum: str | None = None  # Of that result, and x again.
     factor: str | None = None  # A tensor, with a number for each channel.
 
 
@@ -70,7 +71,8 @@ class Names:
 
     layers: str  # Followed by a layer's index, and then by the names below.
     qkv: tuple[str, str, str] | str  # One module may hold the rows of all three.
-    qk_norms: tuple[str, str] | None = None
+    qk_norms: tuple[str, str] | None = None  # Of each head.
+    joint_qk_norms: tuple[str, str] | None = None  # Over all heads together.
     attention_output: str
     attention_norms: NormPlaces
     up: tuple[str, str] | str  # With gating: the gate and then up, or one module for both.

@@ -41,6 +41,8 @@ class Attention:
         )
         widths = [count * size for count in counts]
         projected = modules.linears(x, scope, names.qkv, model.hidden, widths, model.qkv_bias)
+        for index, name in enumerate(names.joint_qk_norms or ()):
+            projected[index] = modules.norm(projected[index], name, scope, widths[index])
         norms = (*(names.qk_norms or (None, None)), None)
         q, k, v = (
             op.Transpose(

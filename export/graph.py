@@ -114,7 +114,8 @@ class Transformer:
         y = norm(function(norm(x, norms.input), scope), norms.output)
         if norms.factor:
             y = self.op.Mul(y, self.modules.parameter(scope + norms.factor, self.model.hidden))
-        return norm(self.op.Add(x, y), norms.sum)
+        y = norm(self.op.Add(x, y), norms.sum)
+        return norm(self.op.Add(x, y), norms.second_sum) if norms.second_sum else y
 
     def mlp(self, x: ir.Value, scope: str) -> ir.Value:
         model, modules = self.model, self.modules

@@ -16,6 +16,16 @@ NAMES = replace(
     down="mlp.wo",
     mlp_norms=NormPlaces(sum="mlp.layernorm"),
 )
+# Of the variant that jina-embeddings-v2-base-code has.
+QK_NORMED = replace(
+    NAMES,
+    joint_qk_norms=("attention.self.layer_norm_q", "attention.self.layer_norm_k"),
+    attention_norms=replace(NAMES.attention_norms, second_sum="layer_norm_1"),
+    up=("mlp.gate", "mlp.up"),
+    down="mlp.down_layer",
+    mlp_norms=NormPlaces(sum="layer_norm_2"),
+)
+RENAMED = {"up_gated_layer": ["up", "gate"]}
 GATES: dict[str, Activation] = {"geglu": "gelu", "reglu": "relu"}
 
 
@@ -27,17 +37,18 @@ def alibi_slopes(heads: int) -> list[float]:
 
 
 def describe(config: Config) -> Architecture:
-    if "-qk-" in str(config.get("auto_map")):
+    code = str(config.get("auto_map"))
+    if "-qk-" in code and "-qk-post-norm" not in code:
         raise AmxError(
-            "The config's auto_map names the JinaBERT that norms its queries and keys, which is "
-            "not supported. The plain one works, as in jina-embeddings-v2-base-en"
+            f"The config's auto_map names a JinaBERT that is not supported: {code}. Those of "
+            "jina-embeddings-v2-base-en and jina-embeddings-v2-base-code work"
         )
     config.choice("position_embedding_type", {"alibi": True}, "absolute")
     as_bert = {"model_type": MODEL_TYPE, "position_embedding_type": None}
     base = bert.describe(Config({**config.stored, **as_bert}))
     return replace(
         base,
-        names=NAMES,
+        names=QK_NORMED if "-qk-" in code else NAMES,
         alibi_slopes=alibi_slopes(base.heads),
         activation=config.choice("feed_forward_type", GATES, "original"),
         gated=True,
@@ -46,5 +57,10 @@ def describe(config: Config) -> Architecture:
 
 
 FAMILY = Family(
-    {MODEL_TYPE: "JinaBert"}, "bert", describe, has_auto_map=True, own_classes=("JinaBertConfig",)
+    {MODEL_TYPE: "JinaBert"},
+    "bert",
+    describe,
+    RENAMED,
+    has_auto_map=True,
+    own_classes=("JinaBertConfig",),
 )

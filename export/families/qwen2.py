@@ -8,6 +8,7 @@ from onnxruntime_ep_amx.export.architecture import (
 )
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.families import llama
+from onnxruntime_ep_amx.export.unsupported import own_code
 
 
 def describe(config: Config) -> Architecture:
@@ -23,4 +24,13 @@ def describe(config: Config) -> Architecture:
     )
 
 
-FAMILY = Family({"qwen2": "Qwen2"}, "model", describe)
+def describe_as_published(config: Config) -> Architecture:
+    """gte-Qwen2 and stella have a copy of transformers' code that is bidirectional by default."""
+    if not (code := config.section("auto_map")):
+        return describe(config)
+    if not str(code.get("AutoModel")).endswith("modeling_qwen.Qwen2Model"):
+        raise own_code("qwen2", code)
+    return describe(Config({**config.stored, "is_causal": config.flag("is_causal")}))
+
+
+FAMILY = Family({"qwen2": "Qwen2"}, "model", describe_as_published, has_auto_map=True)

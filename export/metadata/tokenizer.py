@@ -49,10 +49,13 @@ def read_tokenizer(
     kind, recipe = _kind(settings, model), None
     if not (folder / TOKENIZER_FILE).is_file() and (recipe := RECIPES.get(kind)) is None:
         return None
-    if settings.values.get("auto_map"):
+    # gte-Qwen2's own class adds the closing token, which its tokenizer.json lacks.
+    is_gtes = "tokenization_qwen.Qwen2TokenizerFast" in str(settings.values.get("auto_map"))
+    framing = RECIPES["qwen2"] if is_gtes and settings.get("add_eos_token", bool) else recipe
+    if settings.values.get("auto_map") and not is_gtes:
         notices.guesses.append(f"{TOKENIZER_FILE} does all that the tokenizer's own class does.")
 
-    named = _named_tokens(settings, recipe)
+    named = _named_tokens(settings, framing)
     spellings = {key: token.content for key, token in named.items()}
     try:
         if recipe:
@@ -60,8 +63,8 @@ def read_tokenizer(
         else:
             tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         tokenizer.add_tokens(_missing_tokens(folder, settings, named, tokenizer))
-        if recipe:
-            recipe.add_frame(tokenizer, settings, spellings)
+        if framing:
+            framing.add_frame(tokenizer, settings, spellings)
         stored_side = (tokenizer.truncation or {}).get("direction", "right")
         tokenizer.no_padding()
         tokenizer.no_truncation()

@@ -21,7 +21,7 @@ from tests.support.declaring import (
     save_cross_encoder,
     save_embedder,
 )
-from tests.support.families import CASES, as_new_gte
+from tests.support.families import CASES, as_gte_qwen2, as_new_gte
 from tests.support.folders import RECIPES
 from tests.support.reference import load_reference
 
@@ -101,6 +101,11 @@ def test_a_checkpoints_own_code_counts_where_transformers_has_a_copy(verify):
     verify(amx.export_model("saved", "out", fuse=False), *EXACT)
     edit_config("saved", model_type="bert", auto_map={"AutoConfig": "own.JinaBertConfig"})
     assert "Only its own code runs it" in verify("out", status=1).err
+
+
+def test_gte_qwen2_is_compared_as_its_own_code_runs_it(verify):
+    as_gte_qwen2(make_checkpoint("saved", "qwen2", "none"))
+    verify(amx.export_model("saved", "out", task="embed", fuse=False), *EXACT)
 
 
 def test_an_adapter_that_the_checkpoint_holds(cli, verify):

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch.nn import Sequential
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import onnxruntime_ep_amx as amx
@@ -15,9 +16,15 @@ from onnxruntime_ep_amx.export.families import jina_bert
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import MODEL_FILE, read_manifest
 from onnxruntime_ep_amx.stored.onnx_files import load_model
-from tests.support.checkpoints import declare_mean_pooling, edit_config, edit_tensors
+from tests.support.checkpoints import (
+    declare_mean_pooling,
+    edit_config,
+    edit_tensors,
+    make_checkpoint,
+    token_ids,
+)
 from tests.support.declaring import make_bert
-from tests.support.families import CASES, as_new_gte, rename_tensors
+from tests.support.families import CASES, as_gte_qwen2, as_new_gte, rename_tensors
 from tests.support.reference import (
     FP32_TOLERANCE,
     load_reference,
@@ -207,10 +214,53 @@ def test_alibis_slopes(heads):
     assert jina_bert.alibi_slopes(heads) == pytest.approx(blooms_slopes(heads).tolist(), rel=1e-5)
 
 
-def test_jina_bert(saved, tmp_path, assert_exports):
+@torch.no_grad()
+def with_more_norms(model):
+    """Norms all of Q and all of K, and adds a layer's input again after its attention's norm."""
+    torch.manual_seed(0)
+    model.added = {}
+
+    def norm(name):
+        module = torch.nn.LayerNorm(72, eps=model.config.layer_norm_eps, dtype=model.dtype)
+        for part, parameter in module.named_parameters():
+            parameter.copy_((parameter.float() + 0.3 * torch.randn(72)).bfloat16())
+            model.added[f"bert.encoder.layer.{name}.{part}"] = parameter.detach()
+        return module
+
+    def change(index, layer):
+        attention, inputs, last = layer.self_attn, [], norm(f"{index}.layer_norm_1")
+        for it in "qk":
+            after = norm(f"{index}.attention.self.layer_norm_{it}")
+            setattr(attention, f"{it}_proj", Sequential(getattr(attention, f"{it}_proj"), after))
+        layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+        layer.post_attention_layernorm.register_forward_hook(lambda *it: last(inputs.pop() + it[2]))
+
+    for index, layer in enumerate(model.base_model.layers):
+        change(index, layer)
+    return model
+
+
+def as_qk_normed(folder, added):
+    def regroup(tensors):
+        for name in [name for name in tensors if "gated_layers" in name]:
+            gate, up = tensors.pop(name).chunk(2)
+            tensors[name.replace("gated_layers", "up_gated_layer")] = torch.cat([up, gate])
+        tensors.update(added)
+
+    edit_tensors(folder, regroup)
+    rename_tensors(folder, {"mlp.wo": "mlp.down_layer", "mlp.layernorm": "layer_norm_2"})
+    code = "jinaai/jina-bert-v2-qk-post-norm--configuration_bert.JinaBertConfig"
+    edit_config(folder, auto_map={"AutoConfig": code})
+
+
+@pytest.mark.parametrize("qk_normed", [False, True], ids=["plain", "for code"])
+def test_jina_bert(saved, tmp_path, assert_exports, qk_normed):
     CASES["gte"].save(saved, max_position_embeddings=8192, num_labels=19)
     exact, rounded = (with_alibi(load_reference(saved, it)) for it in ("float32", "bfloat16"))
     as_jina_bert(saved)
+    if qk_normed:
+        exact, rounded = map(with_more_norms, (exact, rounded))
+        as_qk_normed(saved, exact.added)
     assert_exports(saved, reference_outputs(exact, ROWS))
 
     fused = amx.export_model(saved, tmp_path / "fused")
@@ -225,7 +275,7 @@ def test_jina_bert(saved, tmp_path, assert_exports):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"auto_map": {"AutoConfig": "jinaai/v2-qk-post-norm--it.JinaBertConfig"}}, "norms its"),
+        ({"auto_map": {"AutoConfig": "jinaai/v2-qk-other--it.JinaBertConfig"}}, "v2-qk-other"),
         ({"position_embedding_type": "absolute"}, "position_embedding_type"),
         ({"feed_forward_type": ...}, "feed_forward_type"),
     ],
@@ -246,6 +296,18 @@ def test_euroberts_own_names(saved, assert_exports, keys):
     rename_tensors(saved, {"classifier": "out_proj"})
     edit_config(saved, auto_map={"AutoModel": "modeling_eurobert.EuroBertModel"}, **keys)
     assert_exports(saved, reference_outputs(model, ROWS))
+
+
+@pytest.mark.parametrize("is_causal", [..., False, True])
+def test_gte_qwen2_sees_both_ways_and_closes_its_texts(saved, out, capsys, is_causal):
+    make_checkpoint(saved, "qwen2", "causal", is_causal=is_causal is True)
+    declare_mean_pooling(saved)
+    rows = [[*token_ids(["the", " movie", " was", " good"]), 0]]
+    expected = reference_means(load_reference(saved), rows)
+    as_gte_qwen2(saved, is_causal=is_causal)
+    embedder = amx.Embedder(amx.export_model(saved, out, fuse=False))
+    assert relative_error(embedder.encode(["the movie was good"]), expected) < FP32_TOLERANCE
+    assert "tokenizer" not in capsys.readouterr().err
 
 
 def test_electras_discriminator_with_only_a_vocabulary(saved, tmp_path, out, capsys):

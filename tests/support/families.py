@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.checkpoints import END_OF_TEXT, edit_config, edit_tensors, make_checkpoint
 
 WINDOW = 21  # Shorter than most rows in the tests, and no multiple of a block of keys.
 YARN = {
@@ -58,6 +58,14 @@ def as_new_gte(folder, *classes, factor=8.0):
     edit_config(folder, position_embedding_type="rope", layer_norm_type="layer_norm", pack_qkv=True)
     scaling = factor and {"type": "ntk", "factor": factor}
     edit_config(folder, rope_parameters=..., rope_theta=20_000, rope_scaling=scaling)
+
+
+def as_gte_qwen2(folder, **config):
+    """Name the code of gte-Qwen2 in a saved Qwen2 and its tokenizer."""
+    edit_config(folder, auto_map={"AutoModel": "modeling_qwen.Qwen2Model"}, **config)
+    classes = ["tokenization_qwen.Qwen2Tokenizer", "tokenization_qwen.Qwen2TokenizerFast"]
+    own = {"auto_map": {"AutoTokenizer": classes}, "tokenizer_class": "Qwen2Tokenizer"}
+    edit_config(folder, "tokenizer_config.json", add_eos_token=True, eos_token=END_OF_TEXT, **own)
 
 
 # Every test of a family runs on these.

@@ -67,15 +67,19 @@ def _loadable(folder: Path, scratch: Path) -> Path:
     """The checkpoint, for transformers' copy of its own code if it names any."""
     file = folder / "config.json"  # A Router keeps its model in a subfolder.
     config = json.loads(file.read_bytes()) if file.exists() else {}
-    if not (own := (config.get("auto_map") or {}).get("AutoConfig")):
-        return folder
-    if config.get("model_type") == "new":
-        copy = _linked(folder, scratch, but="config.json")
-        (copy / "config.json").write_text(json.dumps(_as_gte(config)))
-        return copy
-    if not hasattr(transformers, own.rpartition(".")[2]):
+    code = config.get("auto_map") or {}
+    own = code.get("AutoConfig")
+    if own and config.get("model_type") == "new":
+        config = _as_gte(config)
+    elif code.get("AutoModel", "").endswith("modeling_qwen.Qwen2Model"):
+        config = {"is_causal": False, **config, "auto_map": {}}
+    elif own and not hasattr(transformers, own.rpartition(".")[2]):
         raise ValueError(f"Only its own code runs it ({own}), and that is never run.")
-    return folder
+    else:
+        return folder
+    copy = _linked(folder, scratch, but="config.json")
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
 
 
 def _as_gte(config: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +105,8 @@ def load_tokenizer(files: Files, **arguments: Any) -> Any:
         name or tokenization_auto.TOKENIZER_MAPPING_NAMES.get(config.model_type) or whole.__name__
     )
     tokenizer = whole.from_pretrained(folder, **arguments)
+    if stored.get("add_eos_token") and "tokenization_qwen." in str(stored.get("auto_map")):
+        tokenizer.add_eos_token = True  # As gte-Qwen2's own class does.
 
     # What the files leave unsaid is up to the class, as it was in transformers 4.
     parameters = inspect.signature(kind or whole).parameters
