@@ -112,6 +112,10 @@ class Models:
             )
         return self._cached("checkpoint", "inputs.torch_models.write_checkpoint", SHAPES[self.name])
 
+    def pickled(self) -> Path:
+        """The checkpoint, with its weights in pytorch_model.bin."""
+        return self._cached("pickled", "inputs.torch_models.write_pickled", self.checkpoint())
+
     def reference(self, batches: Sequence[Batch]) -> list[NDArray[np.float32]]:
         """What transformers gives in fp32."""
         digest = hashlib.sha256(pickle.dumps([x["input_ids"].tolist() for x in batches]))

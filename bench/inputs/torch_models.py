@@ -3,6 +3,7 @@
 # mypy: allow-untyped-calls
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -104,6 +106,12 @@ def write_encoder(folder: Path, settings: Mapping[str, Any]) -> None:
         for kind, path in (("Transformer", ""), ("Pooling", "1_Pooling"))
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
+
+
+def write_pickled(folder: Path, checkpoint: Path) -> None:
+    weights = shutil.ignore_patterns("*.safetensors")
+    shutil.copytree(checkpoint, folder, ignore=weights, dirs_exist_ok=True)
+    torch.save(load_file(checkpoint / "model.safetensors"), folder / "pytorch_model.bin")
 
 
 def write_outputs(folder: Path, checkpoint: Path, batches: Sequence[Batch]) -> None:

@@ -56,6 +56,19 @@ def start_up(models: Models) -> None:
     )
 
 
+def pickled(models: Models) -> None:
+    rows = []
+    checkpoints = {
+        "model.safetensors": models.checkpoint(),
+        "pytorch_model.bin": models.pickled(),
+    }
+    for name, checkpoint in checkpoints.items():
+        with tempfile.TemporaryDirectory(dir=models.folder) as scratch:
+            _, peak = in_new_process(_export, Path(scratch, "model"), checkpoint)
+        rows.append([name, f"{peak / 1e6:,.0f}"])
+    print_table(f"Export by kind of file, {models.name} shape", ["Weights", "Peak, MB"], rows)
+
+
 def lengths(models: Models) -> None:
     _growth(models, [Workload(f"One text of {n:,} tokens", (n,)) for n in LENGTHS])
 
@@ -150,6 +163,7 @@ def _repeat(graph: Path, count: int, reopen: bool, models: Models) -> dict[int, 
 
 PARTS: dict[str, Callable[[Models], None]] = {
     "start-up": start_up,
+    "pickled": pickled,
     "lengths": lengths,
     "batches": batches,
     "runs": runs,
