@@ -19,6 +19,7 @@ MODULES = {
     "int4": "generation.int4",
     "prefix-cache": "generation.prefix_cache",
     "embed": "library.embed",
+    "labels": "library.labels",
     "files": "library.files",
     "footprint": "library.footprint",
     "dropin": "integration.dropin",

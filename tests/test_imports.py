@@ -19,7 +19,7 @@ LAYERS = [
     ["export", "generation"],
     ["on_demand"],
     ["tasks"],
-    ["dropin", "jobs", "serving"],
+    ["dropin", "jobs", "langchain", "llama_index", "serving"],
     ["tools"],
     ["cli"],
 ]

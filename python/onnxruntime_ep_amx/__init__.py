@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from onnxruntime_ep_amx.tasks.rerank import Reranker as Reranker
     from onnxruntime_ep_amx.tasks.tag import Entity as Entity
     from onnxruntime_ep_amx.tasks.tag import TokenClassifier as TokenClassifier
+    from onnxruntime_ep_amx.tools.fitting.run import fit_classifier as fit_classifier
     from onnxruntime_ep_amx.tools.optimize import optimize_model as optimize_model
 
 # ONNX Runtime reads this once, as it is imported. After that, only its function stops the events.
@@ -45,6 +46,7 @@ _MODULES = {
     "available_isas": "running.runtime",
     "create_app": "serving.app",
     "export_model": "export",
+    "fit_classifier": "tools.fitting.run",
     "get_ep_names": "running.provider",
     "get_library_path": "running.runtime",
     "optimize_model": "tools.optimize",

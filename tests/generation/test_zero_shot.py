@@ -37,9 +37,9 @@ def log_probability(language_model):
 
 @pytest.fixture
 def classifier(language_model):
-    def make(template=TEMPLATE, labels=LABELS, weights="fp32", **options):
+    def make(template=TEMPLATE, labels=LABELS, weights="fp32"):
         folder = language_model(weights=weights).folder
-        return amx.Classifier(folder, template=template, labels=labels, threads=1, **options)
+        return amx.Classifier(folder, template=template, labels=labels, threads=1, calibrate=False)
 
     return make
 

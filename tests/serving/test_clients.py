@@ -106,8 +106,6 @@ def test_huggingface_hub_classifies_by_candidate_labels(server, folders):
     client = hub_client(server.url)
     found = client.zero_shot_classification(TEXTS[0], [*labels], hypothesis_template="It is {}!")
     assert {it.label: it.score for it in found} == expected.scores
-    with pytest.raises(OSError, match="multi_label is not supported"):
-        client.zero_shot_classification(TEXTS[0], [*labels], multi_label=True)
 
 
 def test_huggingface_hub_chats(server, folders):

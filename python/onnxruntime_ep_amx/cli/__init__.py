@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from onnxruntime_ep_amx.cli.cache import cache
 from onnxruntime_ep_amx.cli.export import export
+from onnxruntime_ep_amx.cli.fit import fit
 from onnxruntime_ep_amx.cli.generate import generate
 from onnxruntime_ep_amx.cli.info import info
 from onnxruntime_ep_amx.cli.inspect import inspect
@@ -47,6 +48,7 @@ app = typer.Typer(
 )
 app.command()(export)
 app.command()(optimize)
+app.command()(fit)
 for _name, _summary in _TASK_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)
 app.command()(generate)

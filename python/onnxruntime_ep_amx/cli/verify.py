@@ -1,9 +1,11 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from onnxruntime_ep_amx.cli import options
+from onnxruntime_ep_amx.cli.prompting import listed, read_text
+from onnxruntime_ep_amx.messages import AmxError
 
 
 def verify(
@@ -33,6 +35,13 @@ def verify(
     prompt_name: Annotated[
         str | None, Option(metavar="NAME", help="One of the checkpoint's prompts.")
     ] = None,
+    labels: Annotated[
+        list[str] | None, Option(metavar="A,B,...", help="Your own, as for classify.")
+    ] = None,
+    template: Annotated[str | None, Option(metavar="TEXT", help="For those labels.")] = None,
+    template_file: options.TemplateFile = None,
+    multi_label: Annotated[bool, Option("--multi-label", help="As for classify.")] = False,
+    calibrate: Annotated[bool | None, Option(help="As for classify.")] = None,
     special_tokens: options.SpecialTokens = False,
     encoding: options.Encoding = "utf-8",
     quoting: options.Quoting = None,
@@ -43,11 +52,26 @@ def verify(
 ) -> None:
     """Compare an exported model with its checkpoint in its own library, on your texts."""
     from onnxruntime_ep_amx.on_demand import exported_folder
+    from onnxruntime_ep_amx.tasks.classify import ClassifySettings, ClassifyTask
+    from onnxruntime_ep_amx.text.spellings import spelled
     from onnxruntime_ep_amx.tools.verify import run
 
+    own: dict[str, Any] = {
+        "template": read_text("template", template, template_file),
+        "multi_label": multi_label or None,
+        "calibrate": calibrate,
+    }
+    own = {name: value for name, value in own.items() if value is not None}
+    if labels:
+        own["labels"] = tuple(map(spelled, listed(labels)))
+        folder = ClassifyTask.locate(model, ClassifySettings(**own), revision)
+    elif own:
+        raise AmxError(f"--{next(iter(own)).replace('_', '-')} goes with --labels")
+    else:
+        folder = exported_folder(model, revision=revision)
     reading = (input, column or [], query_column, encoding, quoting, header_line, sheet)
     run.verify(
-        exported_folder(model, revision=revision),
+        folder,
         lambda scoring: scoring.input_spec(*reading),
         label_column=label_column,
         rows=rows,
@@ -57,4 +81,6 @@ def verify(
         prompt_name=prompt_name,
         special_tokens=special_tokens,
         threads=threads,
+        as_task=ClassifyTask.NAME if labels else None,
+        **own,
     )

@@ -131,7 +131,8 @@ class _Job:
     def _score(self, rows: Iterator[Row | None], done: int, *, bar: bool) -> Iterator[Scored]:
         scoring, task = self.scoring, self.task
         most_tokens = sys.maxsize if task.is_windowed(scoring.options) else task.max_tokens
-        work = windows(rows, scoring.window_tokens(), most_tokens, task.least_tokens)
+        budget = scoring.window_tokens() // task.rows_per_input
+        work = windows(rows, budget, most_tokens, task.least_tokens)
         if self.ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 

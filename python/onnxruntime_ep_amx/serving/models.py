@@ -24,9 +24,10 @@ from onnxruntime_ep_amx.task_table import TASKS
 from onnxruntime_ep_amx.tasks import load_task
 from onnxruntime_ep_amx.tasks.base.options import Settings
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
+from onnxruntime_ep_amx.tasks.zero_shot import kind_of
 from onnxruntime_ep_amx.text.encoding import Encoded
 
-ZERO_SHOT = "classify by given labels, as one that generates can"
+ZERO_SHOT = "classify by given labels, as one for NLI or one that embeds can,"
 
 _ARGUMENT = re.compile(rf"(?:([\w./:-]+)=)?(?:({'|'.join(TASKS)}):)?(.*)", re.DOTALL)
 _KEPT_VARIANTS = 64
@@ -69,16 +70,19 @@ class ServedModel:
             with suppress(AmxError):
                 other.check_export(folder, self.model.manifest, other.SETTINGS())
                 self._tasks[other.NAME] = other(self.model, other.SETTINGS())
-        self._variant = lru_cache(_KEPT_VARIANTS)(lambda kind, settings: kind(self.model, settings))
+        self._variant = lru_cache(_KEPT_VARIANTS)(lambda kind, its, _key: kind(self.model, its))
         self.task.warm_up()
 
     @property
     def tasks(self) -> Collection[str]:
-        return [*self._tasks, *[ZERO_SHOT] * self.model.manifest.whole_vocabulary]
+        return [*self._tasks, *[ZERO_SHOT] * bool(kind_of(self.model))]
 
-    def as_task(self, kind: type[TaskT], settings: Settings | None = None) -> TaskT:
-        """Requests that give the same settings get the same object, and so share batches."""
-        return cast(TaskT, self._variant(kind, settings) if settings else self._tasks[kind.NAME])
+    def as_task(
+        self, kind: type[TaskT], settings: Settings | None = None, cache_key: str | None = None
+    ) -> TaskT:
+        """Requests with the same settings and key get one object: its batches, and its memory."""
+        task = self._variant(kind, settings, cache_key) if settings else self._tasks[kind.NAME]
+        return cast(TaskT, task)
 
     def check_health(self) -> None:
         if self._weights and self._weights.is_overwritten():
@@ -103,7 +107,7 @@ def choose_model(
     best = [each for each in able if each.task.NAME in tasks] or able
     if not best:
         could = "classify" in tasks and any(ZERO_SHOT in each.tasks for each in named or models)
-        wanted = " or ".join(tasks) + (", or labels for one that generates" if could else "")
+        wanted = " or ".join(tasks) + (", or labels of your own" if could else "")
         raise AmxError(f"This needs a model to {wanted}. The server has {_listed(models)}")
     if name is not None and not named:
         if len(best) > 1:

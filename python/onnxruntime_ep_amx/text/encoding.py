@@ -45,6 +45,7 @@ class Encoded(NamedTuple):
     pixels: NDArray[np.uint8] | None = None  # Of an image, whose ids only count its tokens.
     error: str = ""  # Why it can have no result, for a task that goes on with the others.
     unattended: int = 0  # How many tokens at the end are seen by none, though they have outputs.
+    related: Iterable["Encoded"] = ()  # Other rows that its result needs.
 
 
 class TextError(AmxError):

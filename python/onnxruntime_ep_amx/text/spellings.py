@@ -1,4 +1,4 @@
-"""Labels that a language model spells out, and their tokens as they follow a prompt."""
+"""Labels and their spellings, and a spelling's tokens as they follow a prompt."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -31,9 +31,13 @@ def read_spellings(labels: Labels) -> Spellings:
     for name, its in spellings.items():
         if not (isinstance(its, list | tuple) and _are_texts(its)):
             raise AmxError(f"The label {name!r} needs one spelling or more, and no empty one")
-    if len(spellings) < 2:
-        raise AmxError(f"Give two labels or more, not only {next(iter(spellings))!r:.200}")
     return {name: [*map(valid_unicode, its)] for name, its in spellings.items()}
+
+
+def spelled(flag: str) -> tuple[str, str]:
+    """From NAME or NAME=SPELLING."""
+    name, is_spelled, spelling = flag.partition("=")
+    return name, spelling if is_spelled else name
 
 
 def as_pairs(spellings: Spellings) -> SpelledLabels:

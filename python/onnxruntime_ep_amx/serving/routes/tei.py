@@ -32,6 +32,7 @@ _ERROR_TYPES = {
     HTTPStatus.SERVICE_UNAVAILABLE: "Unhealthy",
 }
 _OBJECT_BYTES = 320  # A label or an entity of a reply: as a dict, and in JSON.
+_SCORE_BYTES = 16  # A label's logit and score, on their way there.
 
 
 class _HubFields(Fields):
@@ -147,12 +148,12 @@ async def predict(call: Call, *, always_nested: bool = False) -> object:
     served, task = await zero_shot.classifier(call, fields)
     given = fields.inputs
     is_batch = isinstance(given, list) and all(isinstance(each, list) for each in given)
-    call.expect(len(given) if is_batch else 1, fields.instruction)
+    call.expect((len(given) if is_batch else 1) * task.rows_per_input, fields.instruction)
     inputs = [scoring.listed(each) for each in (given if is_batch else [given])]
     if not is_batch and len(inputs[0]) > 2:
         raise AmxError("[a, b] is one pair of texts: write a batch as [[a], [b], [c]]")
-    count = min(fields.top_k or task.width, task.width)
-    call.reserve_bytes(len(inputs) * count * _OBJECT_BYTES)
+    count = min(fields.top_k or len(task.labels), len(task.labels))
+    call.reserve_bytes(len(inputs) * (count * _OBJECT_BYTES + len(task.labels) * _SCORE_BYTES))
     logits, scores = await scoring.run_texts(call, served, task, inputs, fields)
     if function := "none" if fields.raw_scores else fields.function_to_apply:
         scores = logits if function == "none" else SCORE_FUNCTIONS[function](logits)

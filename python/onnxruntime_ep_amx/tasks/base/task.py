@@ -43,6 +43,7 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     labels: Sequence[str] = ()
     least_tokens = 0  # What an input has, however short its spelling in a table.
     extra_tokens = 0  # About how many `run` computes for each row, beside the row's own.
+    rows_per_input = 1  # Where each input takes the same number.
     change_since_job_2: str | None = None  # Why jobs with an older record got other results.
 
     def __init__(self, model: Model, settings: Settings, manifest: Manifest | None = None) -> None:
@@ -66,18 +67,23 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
             )
 
     @classmethod
+    def output_of(cls, manifest: Manifest) -> Output:
+        return cls.OUTPUT
+
+    @classmethod
     def variant(cls, manifest: Manifest) -> "type[AnyTask]":
         """The class that does this task with such a folder."""
         return cls
 
     @classmethod
     def open(cls, folder: Path, settings: Settings, *, shares_cores: bool = False) -> "AnyTask":
-        if (variant := cls.variant(read_manifest(folder))) is not cls:
+        manifest = read_manifest(folder)
+        if (variant := cls.variant(manifest)) is not cls:
             return variant.open(folder, settings, shares_cores=shares_cores)
-        cls.check_export(folder, read_manifest(folder), settings)
+        cls.check_export(folder, manifest, settings)
         model = cls.MODEL(
             folder,
-            cls.OUTPUT,
+            cls.output_of(manifest),
             threads=settings.threads,
             max_tokens=settings.max_tokens,
             special_tokens=settings.special_tokens,

@@ -34,10 +34,11 @@ def verify(
     rows: int | None,
     tolerance: float,
     checkpoint: str | None,
+    as_task: str | None = None,
     **chosen: Any,
 ) -> None:
-    """`chosen` has the task's settings and options."""
-    scoring = Scoring.of(read_manifest(folder).task, folder, **chosen)
+    """`chosen` has the settings and options of the task, which by default is the folder's."""
+    scoring = Scoring.of(as_task or read_manifest(folder).task, folder, **chosen)
     kind, spec = _find_comparison(scoring.task.NAME), input_for(scoring)
     if kind.WITHOUT_QUERY and spec.path.is_file() and not _fits(spec):
         other = Scoring.of(kind.WITHOUT_QUERY, folder, **chosen)

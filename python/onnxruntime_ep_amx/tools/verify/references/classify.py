@@ -1,7 +1,6 @@
-"""A classifier's scores: from a CrossEncoder, a pipeline, or a causal model's logits."""
+"""A classifier's scores: from a CrossEncoder, a pipeline, a causal model or an embedder."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -9,8 +8,12 @@ import numpy as np
 import torch
 import transformers
 
+from onnxruntime_ep_amx.stored.manifest import label_names
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
+from onnxruntime_ep_amx.tasks.classify import ClassifySettings
+from onnxruntime_ep_amx.tasks.zero_shot import kind_of
 from onnxruntime_ep_amx.text.encoding import Encoded
+from onnxruntime_ep_amx.tools.fitting.folder import read_head
 from onnxruntime_ep_amx.tools.verify import comparison, loading
 from onnxruntime_ep_amx.tools.verify.formatting import Formatted
 from onnxruntime_ep_amx.tools.verify.libraries import (
@@ -20,24 +23,42 @@ from onnxruntime_ep_amx.tools.verify.libraries import (
     refuse_prompts,
 )
 from onnxruntime_ep_amx.tools.verify.loading import Files
+from onnxruntime_ep_amx.tools.verify.own_labels import Cosines, FittedHead, ZeroShotPipeline
 from onnxruntime_ep_amx.tools.verify.reference import Result
+from onnxruntime_ep_amx.tools.verify.spelled_labels import OwnSpelledLabels, SpelledLabels
 
 
 class Comparison(comparison.Comparison[AnyTask]):
     RERANKS: ClassVar[bool] = False  # The one score is then that of the last label.
 
     def open_library(self, files: Files, overrides: Overrides) -> Library:
+        settings, model = self.scoring.settings, self.task.model
+        if isinstance(settings, ClassifySettings) and settings.labels:
+            if model.manifest.whole_vocabulary:
+                instruction = self.scoring.options.instruction
+                return OwnSpelledLabels(files, overrides, settings, instruction)
+            if model.manifest.task == "embed":
+                return Cosines(files, overrides, settings)
+            return ZeroShotPipeline(files, overrides, settings, label_names(model.config))
+        if overrides.get("fitted_head"):
+            return FittedHead(files, overrides, read_head(model.folder))
         if labels := overrides.get("labels"):
             encode = loading.load_tokenizer(files).encode
-            is_long = any(len(encode(it, add_special_tokens=False)) > 1 for it in labels.values())
-            return (SpelledLabels if is_long else LabelTokens)(files, self.RERANKS, overrides)
+            if any(len(encode(it, add_special_tokens=False)) > 1 for it in labels.values()):
+                return SpelledLabels(files, [[it] for it in labels.values()], self.RERANKS)
+            return LabelTokens(files, self.RERANKS, overrides)
         if _is_cross_encoder(files):
             return CrossEncoder(files, self.RERANKS, overrides)
         return Pipeline(files, self.RERANKS, len(self.task.labels), overrides)
 
     def run_exported(self, encoded: list[Encoded]) -> list[Result]:
         scores = self.task.compute(encoded, self.scoring.options).results.scores
-        return [Result(row.ids, its) for row, its in zip(encoded, scores, strict=True)]
+        return [Result(self._ids(row), its) for row, its in zip(encoded, scores, strict=True)]
+
+    def _ids(self, row: Encoded) -> list[int]:
+        """An NLI model's are those of all its pairs."""
+        is_pairs = kind_of(self.task.model) == "NLI model" and row.related
+        return [id for pair in row.related for id in pair.ids] if is_pairs else row.ids
 
     @staticmethod
     def label_names(task: AnyTask) -> Sequence[str]:
@@ -106,43 +127,6 @@ class LabelTokens(Library):
         if self._reranks and len(logits) == 2:
             logits = logits.diff()
         return apply_problem_type(logits, self._problem_type)
-
-
-class SpelledLabels(Library):
-    """No library scores such labels, so this follows docs/generate.md, one label at a time."""
-
-    name = "transformers"
-    writes_answer = True
-
-    def __init__(self, files: Files, reranks: bool, overrides: Overrides) -> None:
-        self.tokenizer, self.network = loading.load_tokenizer(files), loading.load_causal(files)
-        self._spellings, self._reranks = list(overrides["labels"].values()), reranks
-
-    @property
-    def token_limit(self) -> int:
-        """A label must fit too, and has at most a token for each byte."""
-        return super().token_limit - max(len(each.encode()) for each in self._spellings)
-
-    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
-        refuse_prompts(prompting)
-        tokenizer, add = self.tokenizer, formatted.add_special_tokens
-        self.ids = tokenizer(*formatted.texts, truncation=True, add_special_tokens=add).input_ids
-        prompt = tokenizer.decode(self.ids)
-        rows = tokenizer([prompt + each for each in self._spellings], add_special_tokens=False)
-        rows = rows.input_ids
-        start = len(os.path.commonprefix([self.ids, *(row[:-1] for row in rows)]))  # noqa: RUF071
-        reached = [self._log_probability(row, start) for row in rows]
-        own = torch.stack(reached).softmax(0)
-        longest_first = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        for place, index in enumerate(longest_first):
-            for longer in longest_first[:place]:
-                if rows[longer][: len(rows[index])] == rows[index]:
-                    own[index] -= own[longer]
-        return (own / own.sum())[-1 if self._reranks else 0 :]
-
-    def _log_probability(self, row: list[int], start: int) -> Any:
-        logits = self.network(torch.tensor([row[:-1]]), logits_to_keep=len(row) - start).logits[0]
-        return logits.double().log_softmax(-1)[range(len(logits)), row[start:]].sum()
 
 
 class CrossEncoder(SentenceTransformersLibrary):

@@ -1,0 +1,1 @@
+"""Training a classifier's head on an embedder's vectors."""
