@@ -152,7 +152,7 @@ def test_a_job_and_the_server_give_the_scores_of_the_class(cli, models, server, 
 
 
 def test_huggingface_hub_gives_an_nli_model_its_hypothesis(models, server):
-    client = InferenceClient(f"{server.url}/models/nli", token=False)
+    client = InferenceClient(f"{server.url}/models/nli", provider="hf-inference", token="unused")
     options = {"hypothesis_template": "it was {}", "multi_label": True}
     found = client.zero_shot_classification(TEXTS[0], LABELS, **options)
     own = {"labels": LABELS, "template": "it was {label}", "multi_label": True}
