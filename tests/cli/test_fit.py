@@ -86,6 +86,12 @@ def test_the_accuracy_is_of_texts_that_the_head_has_not_seen(checkpoint, tmp_pat
     assert learnt_by_heart.held_out_accuracy < 0.5 < 0.7 < np.mean(right)
 
 
+@pytest.mark.parametrize("each", [2, 3, 4])
+def test_few_examples_are_held_out_evenly(each):
+    examples = Examples(TEXTS[: 3 * each], LABELS[: 3 * each])
+    assert [sorted(examples.targets[fold]) for fold in examples.folds()] == [[0, 1, 2]] * each
+
+
 def test_a_lone_example_is_learnt_and_never_held_out(checkpoint, tmp_path, caplog):
     examples = Examples([*TEXTS, "query"], [*LABELS, "rare"])
     assert "one example, which cannot be tested: 'rare'" in caplog.text

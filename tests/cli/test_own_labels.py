@@ -207,6 +207,13 @@ def test_what_makes_no_classifier_is_refused(models, kind, settings, cause):
         amx.Classifier(models[kind].folder, **{"labels": LABELS} | settings)
 
 
+@pytest.mark.parametrize("classes", [1, 3])
+def test_another_model_takes_no_labels(tmp_path, classes):
+    make_bert(tmp_path, "score", num_labels=classes)
+    with pytest.raises(AmxError, match="are for a language model, an NLI model or an embedder"):
+        amx.Classifier(tmp_path, labels=LABELS)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_bad_input_is_named(models, kind):
     first = CONVERSATION if kind == "language" else "good"

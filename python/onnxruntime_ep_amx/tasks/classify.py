@@ -43,6 +43,11 @@ from onnxruntime_ep_amx.text.spellings import (
 )
 from onnxruntime_ep_amx.text.templates import template_hints
 
+_WHO_TAKES_LABELS = (
+    "Labels of your own, and a template for them, are for a language model, an NLI model or an "
+    "embedder"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifySettings(Settings):
@@ -122,10 +127,7 @@ class ClassifyTask(LabellingTask[ClassifyOptions, Scores]):
     def _compare_with_labels(self, model: Model, settings: ClassifySettings) -> None:
         kind, spellings, template = kind_of(model), settings.spellings, settings.template
         if not (kind and spellings):
-            raise AmxError(
-                f"{model.folder} has its labels built in. Labels of your own, and a template for "
-                "them, are for a language model, an NLI model or an embedder"
-            )
+            raise AmxError(f"{model.folder} has its labels built in. {_WHO_TAKES_LABELS}")
         if settings.calibrate:
             raise AmxError(f"calibrate is for a language model, and {model.folder} is an {kind}")
         super().__init__(model, settings)
@@ -140,8 +142,12 @@ class ClassifyTask(LabellingTask[ClassifyOptions, Scores]):
     @classmethod
     def locate(cls, model: StrPath, settings: Any, revision: str | None = None) -> Path:
         task = declared_task(model, revision) if settings.labels else cls.NAME
-        # A causal reranker is a language model too.
-        return exported_folder(model, task if task in (cls.NAME, "embed") else "generate", revision)
+        if task in (cls.NAME, "embed", "generate"):
+            return exported_folder(model, task, revision)
+        try:  # A causal reranker is a language model too.
+            return exported_folder(model, "generate", revision)
+        except AmxError as error:
+            raise AmxError(f"{_WHO_TAKES_LABELS}. {error}") from error
 
     @classmethod
     def check_export(cls, folder: Path, manifest: Manifest, settings: Any) -> None:

@@ -18,7 +18,7 @@ from onnxruntime_ep_amx.text.tokenizing import valid_unicode
 
 MAX_LABELS = 4096
 
-_FOLDS = 5
+_MOST_FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # The accuracy on so many is good to a point.
 _NAMES_SHOWN = 5
 
@@ -49,17 +49,19 @@ class Examples:
             log.warning(f"Labels that differ only in case or spaces are kept apart: {_some(alike)}")
 
     def folds(self) -> Iterator[NDArray[np.bool_]]:
-        """Which examples to hold out, a fifth of each label's at a time, until enough have been.
+        """Which examples to hold out, a share of each label's at a time, until enough have been.
 
         A text's copies stay together, or it would be tested on itself. No label loses its last.
         """
         fold_of: dict[str, int] = {}
         keys, targets = [*map(repr, self.texts)], self.targets
+        # With more folds than examples, only the labels under test would lose one, and so lose.
+        fold_count = int(np.clip(np.median(np.bincount(targets)), 2, _MOST_FOLDS))
         shuffled = np.random.default_rng(0).permutation(len(keys))
         for index in shuffled[np.argsort(targets[shuffled], kind="stable")]:
-            fold_of.setdefault(keys[index], len(fold_of) % _FOLDS)
+            fold_of.setdefault(keys[index], len(fold_of) % fold_count)
         folds, count = np.array([fold_of[key] for key in keys]), 0
-        for fold in range(_FOLDS):
+        for fold in range(fold_count):
             held_out = (folds == fold) & np.isin(targets, targets[folds != fold])
             if held_out.any() and count < _ENOUGH_HELD_OUT:
                 count += int(held_out.sum())

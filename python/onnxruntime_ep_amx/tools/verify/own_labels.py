@@ -29,9 +29,8 @@ class ZeroShotPipeline(Library):
         self.network = loading.load_classifier(files, self.tokenizer, len(classes), bias)
         config = self.network.config
         if not any(name.lower().startswith("entail") for name in config.label2id or ()):
-            config.label2id = {
-                name: id for id, name in enumerate(classes)
-            }  # The export named them.
+            # The export named them.
+            config.label2id = {name: id for id, name in enumerate(classes)}
         pipeline: Any = transformers.ZeroShotClassificationPipeline
         self._pipeline = pipeline(model=self.network, tokenizer=self.tokenizer, device="cpu")
         self.network.get_input_embeddings().register_forward_pre_hook(self._record)
