@@ -29,8 +29,9 @@ class Embedding(BaseEmbedding):
     def __init__(self, model: StrPath, **arguments: Any) -> None:
         """`arguments` are the fields, LlamaIndex's too, and the settings of `Embedder`."""
         settings = _settings(arguments, type(self))
-        defaults = {"model_name": full_name(model), "embed_batch_size": _TEXTS_AT_ONCE}
-        super().__init__(**defaults | arguments)
+        arguments.setdefault("model_name", full_name(model))
+        arguments.setdefault("embed_batch_size", _TEXTS_AT_ONCE)
+        super().__init__(**arguments)
         self._embedder = embed.Embedder(
             model, revision=self.revision, max_tokens=self.max_tokens, **settings
         )
@@ -73,7 +74,8 @@ class Reranker(BaseNodePostprocessor):
     def __init__(self, model: StrPath, top_n: int | None = 3, **arguments: Any) -> None:
         """A `top_n` of None keeps all. `arguments` are fields, or settings of `amx.Reranker`."""
         settings = _settings(arguments, type(self))
-        super().__init__(**arguments | {"top_n": top_n})
+        arguments["top_n"] = top_n
+        super().__init__(**arguments)
         self._reranker = rerank.Reranker(model, **settings)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

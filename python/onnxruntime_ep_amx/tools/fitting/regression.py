@@ -85,7 +85,7 @@ def _minimize(function: Callable[[Floats], tuple[float, Floats]], x: Floats) -> 
 def _times_inverse_hessian(gradient: Floats, history: deque[tuple[Floats, Floats]]) -> Floats:
     """As the last steps, and the changes of the gradient over them, let one estimate it."""
     if not history:
-        return gradient / np.float32(max(np.linalg.norm(gradient), 1))
+        return gradient / np.float32(max(float(np.linalg.norm(gradient)), 1))
     product, shares = gradient.copy(), []
     for step, change in reversed(history):
         shares.append(np.vdot(step, product) / np.vdot(step, change))

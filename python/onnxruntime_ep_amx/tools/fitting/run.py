@@ -23,16 +23,16 @@ class HeldOut(NamedTuple):
     """How heads did on examples that they were not trained on."""
 
     right: int
-    count: int
+    tested: int
 
     @property
     def accuracy(self) -> float | None:
-        return self.right / self.count if self.count else None
+        return self.right / self.tested if self.tested else None
 
     def __str__(self) -> str:
-        if not self.count:
+        if not self.tested:
             return "No accuracy can be told: that needs two different texts of one label"
-        return f"Accuracy on {self.count:,} held-out texts: {self.accuracy:.1%}"
+        return f"Accuracy on {self.tested:,} held-out texts: {self.accuracy:.1%}"
 
 
 def fit_classifier(
@@ -78,9 +78,9 @@ def write_classifier(
 
 
 def _cross_validate(vectors: Floats, examples: Examples) -> HeldOut:
-    targets, right, count = examples.targets, 0, 0
+    targets, right, tested = examples.targets, 0, 0
     for held_out in examples.folds():
         head = fit_head(vectors[~held_out], targets[~held_out], len(examples.labels))
         right += int(np.sum(head.best(vectors[held_out]) == targets[held_out]))
-        count += int(held_out.sum())
-    return HeldOut(right, count)
+        tested += int(held_out.sum())
+    return HeldOut(right, tested)

@@ -73,7 +73,7 @@ class Cosines(SentenceTransformer):
     @cached_property
     def _labels(self) -> list[list[Any]]:
         def vector(text: str) -> Any:
-            if "{instruction}" in (self._template or "{instruction}"):
+            if not self._template or "{instruction}" in self._template:
                 return self._vector(self._model.encode_document, Formatted([text]), {})
             filled = Formatter(self.tokenizer, self.max_tokens).fill(self._template, [text], None)
             return self._vector(self._model.encode, filled, {})

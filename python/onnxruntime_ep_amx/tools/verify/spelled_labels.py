@@ -48,7 +48,7 @@ class SpelledLabels(Library):
             for longer in longest_first[:place]:
                 if rows[longer][: len(rows[index])] == rows[index]:
                     own[index] -= own[longer]
-        totals = torch.stack([its.sum() for its in own.split(self._counts)])
+        totals = torch.stack([its.sum() for its in torch.split(own, self._counts)])
         return totals.log() + reached.logsumexp(0)
 
     def _log_probability(self, row: list[int], start: int) -> Any:
