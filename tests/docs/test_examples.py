@@ -22,7 +22,7 @@ from tests.support.pages import snippets
 
 README, API = snippets("README.md"), snippets("docs/api.md")
 GENERATE, EMBED, SERVE = (code for kind, code in README if kind == "sh")
-RERANK, SESSION = (code for kind, code in README if kind == "python")
+JOBS, SESSION = (code for kind, code in README if kind == "python")
 # The last needs Ray, and so is run by tests/cli/test_ray.py.
 CLASSES, ENTITIES, CONVERSATION, _ = (code for _, code in API)
 
@@ -65,10 +65,10 @@ def test_a_file_job_and_the_server_give_one_vector(monkeypatch):
     assert served == [pytest.approx(written, abs=1e-7)]
 
 
-def test_rerank(capsys):
-    python(RERANK)
-    relevant, other = map(float, capsys.readouterr().out.strip("[]\n").split())
-    assert relevant > other
+def test_the_jobs_print_what_their_comments_say(capsys):
+    python(JOBS)
+    promised = [line.split("  # ")[1] for line in JOBS.splitlines() if line.startswith("print")]
+    assert capsys.readouterr().out.splitlines() == promised
 
 
 def test_session(exported):  # noqa: F811
