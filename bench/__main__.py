@@ -10,6 +10,7 @@ MODULES = {
     "report": "peers.report",
     "gemm": "kernels.gemm",
     "attention": "kernels.attention",
+    "builds": "kernels.builds",
     "shares": "kernels.shares",
     "free-tiles": "kernels.free_tiles",
     "tiles": "kernels.tiles",

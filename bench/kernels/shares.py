@@ -30,12 +30,12 @@ GEMM = "GEMM micro-kernels, with converting the weights"
 ATTENTION = "Attention"
 # A mangled symbol belongs to the first part that matches it. A number is the length of a name.
 PARTS = {
-    "Epilogues: scales, residual, activation, head norms, rotary embedding": "finish_rows",
-    ATTENTION: r"[Aa]ttention|RelativeScores|ChannelBalance",
-    GEMM: r"multiply|5stage",
-    "Norms and encoding the activations": r"4fill|prepare|6encode|arrange|hadamard|3dot|_norm",
-    "Handing out tasks, and prefetching for the epilogues": r"GemmWorker|4gemm",
-    "ONNX Runtime, waiting threads and all else": "",
+    "Epilogues: scales, residual, activation, head norms, rotary embedding": "10EpilogueOf",
+    ATTENTION: r"^(?!.*GroupRun).*([Aa]ttention|RelativeScores|ChannelBalance|PageWriter|_slots)",
+    "Norms and encoding the activations": r"prepare_rows|\dencode|13encode|hadamard|3dot|norm_row",
+    GEMM: r"^(?!.*GemmOf).*(multiply|stream_|5stage|expand_int4)",
+    "Handing out tasks, and waiting for the other threads": r"GemmWorker|GemmOf|Crew|Leader",
+    "ONNX Runtime and all else": "",
 }
 
 

@@ -12,8 +12,9 @@ GRAPH = Path(__file__).parents[1] / "models/format_2/embedder/model.onnx"
 RUN = """
 import sys
 from pathlib import Path
-from bench.kernels.free_tiles import WORKLOADS, np, time_batch
-print(time_batch(*map(Path, sys.argv[1:]), WORKLOADS["32"].draw(np.random.default_rng(0), 100)))
+from bench.kernels.builds import CALLS, Build, np, time_batches
+build = Build(*map(Path, sys.argv[1:]), threads=1)
+print(time_batches(build, [CALLS["32"].draw(np.random.default_rng(0), 100)]))
 """
 
 

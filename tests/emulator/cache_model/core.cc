@@ -218,6 +218,9 @@ void __tsan_vptr_update(void* /*at*/, void* /*table*/) {}
 // Only the guards of static variables are atomic bytes.
 uint8_t __tsan_atomic8_load(const uint8_t* at, int /*order*/) { return *at; }
 
+// The gate, which stays open.
+uint32_t __tsan_atomic32_load(const uint32_t* at, int /*order*/) { return *at; }
+
 uint64_t __tsan_atomic64_load(const uint64_t* at, int /*order*/) {
   wait_for_turn();
   return *at;
