@@ -135,6 +135,7 @@ def _source_model(checkpoint: Checkpoint) -> SourceModel:
         config=checkpoint.config,
         causal=checkpoint.architecture.causal,
         labels_tokens=checkpoint.classifies == "token",
+        finds_spans=checkpoint.classifies == "span",
         token_limit=checkpoint.architecture.max_length,
         hidden=checkpoint.architecture.hidden,
         patches=checkpoint.architecture.patches,

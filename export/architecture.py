@@ -152,6 +152,9 @@ class MaskedHead:
     biases: tuple[str, ...]  # The modules under which the output's bias may be stored, if any.
 
 
+_SPAN_HEAD = ClassificationHead("qa_outputs")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str  # The config's model_type.
@@ -186,6 +189,7 @@ class Architecture:
     sequence_head: ClassificationHead
     token_head: ClassificationHead
     masked_head: MaskedHead | None = None
+    span_head: ClassificationHead = _SPAN_HEAD
     tied: bool = False  # The causal head is the table of words.
     logit_cap: float | None = None  # The causal head's logits are cap * tanh(logits / cap).
 

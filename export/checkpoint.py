@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from onnxruntime_ep_amx.stored.folder import (
     read_json,
 )
 
-Labelled = Literal["sequence", "token"]
+Labelled = Literal["sequence", "token", "span"]
 RevisionOf = Callable[[str], str | None]  # From a hub name to the revision to take, if any.
 
 # Older checkpoints hold the first three, and only pretraining on images uses the last.
@@ -56,12 +56,15 @@ class Checkpoint:
         if others and str(first).endswith("Model"):
             return None  # gte-multilingual is an embedder that also has a head, to weigh tokens.
         classes = str(self.config.get("architectures"))
+        if "QuestionAnswering" in classes:
+            return "span"
         if "TokenClassification" in classes:
             return "token"
         is_named = "SequenceClassification" in classes or "ImageClassification" in classes
         if is_named or self._holds(self._head("sequence")):
             return "sequence"
-        return "token" if self._holds(self._head("token")) else None
+        kinds: tuple[Labelled, ...] = ("token", "span")
+        return next((each for each in kinds if self._holds(self._head(each))), None)
 
     @property
     def is_classifier(self) -> bool:
@@ -116,8 +119,8 @@ class Checkpoint:
     def left_over(self) -> list[str]:
         """Tensors that nothing took, though they may have mattered in training."""
         names = self.architecture.names
-        heads = (*self._head("sequence").modules, *self._head("token").modules, names.lm_head)
-        spare = tuple(f"{module}." for module in (*names.spare, *heads))
+        heads = (module for kind in get_args(Labelled) for module in self._head(kind).modules)
+        spare = tuple(f"{module}." for module in (*names.spare, *heads, names.lm_head))
         unused = self.tensors.keys() - self.taken
         return sorted(
             name for name in unused if not name.startswith(spare) and not name.endswith(_BUFFERS)
@@ -125,7 +128,8 @@ class Checkpoint:
 
     def _head(self, labelled: Labelled | None) -> ClassificationHead:
         model = self.architecture
-        return model.token_head if labelled == "token" else model.sequence_head
+        heads = {"token": model.token_head, "span": model.span_head}
+        return heads.get(labelled or "", model.sequence_head)
 
     def _holds(self, head: ClassificationHead) -> bool:
         return all(f"{module}.weight" in self.tensors for module in head.modules)

@@ -42,6 +42,7 @@ class TaskExport(ABC):
     classes: ClassVar[tuple[str, ...]] = ()  # How those of transformers with its head end.
     other_classes: ClassVar[tuple[str, ...]] = ()  # The whole names of other libraries' classes.
     cuts_texts: ClassVar[bool] = True  # Or else a text that is too long is refused.
+    longest_default: ClassVar[int] = MAX_RUN_TOKENS  # For max_tokens, unless the user chooses.
     private_outputs: ClassVar[tuple[str, ...]] = ()  # Only the task's class reads these.
     st_model_type: ClassVar[str | None] = None  # Its class in sentence-transformers.
 
@@ -164,7 +165,7 @@ class TaskExport(ABC):
         tokenizer, chosen = self.tokenizer, self.options.max_tokens
         limit = min(self.model.token_limit, MAX_RUN_TOKENS)
         stated = tokenizer.max_length if tokenizer and self.cuts_texts else None
-        max_tokens = min(chosen or stated or limit, limit)
+        max_tokens = min(chosen or min(stated or limit, self.longest_default), limit)
         if chosen and chosen > limit:
             self.notices.warnings.append(f"texts are cut at {limit} tokens, the model's own limit.")
         if chosen:

@@ -78,6 +78,7 @@ def describe(config: Config) -> Architecture:
         ),
         token_head=ClassificationHead("classifier", dense=dense),
         masked_head=MaskedHead(dense, "decoder", ("decoder",) * config.flag("decoder_bias", True)),
+        span_head=ClassificationHead("classifier", dense=dense),
     )
 
 

@@ -22,6 +22,7 @@ class SourceModel:
     config: Mapping[str, Any]
     causal: bool
     labels_tokens: bool = False  # Whether its head gives logits for each token.
+    finds_spans: bool = False  # Whether its head says where an answer starts and ends.
     token_limit: int
     hidden: int
     logits: int | None  # How many a head of its own gives. None if it has no such head.

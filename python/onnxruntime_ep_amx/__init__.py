@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from onnxruntime_ep_amx.running.runtime import available_isas as available_isas
     from onnxruntime_ep_amx.running.runtime import get_library_path as get_library_path
     from onnxruntime_ep_amx.serving.app import create_app as create_app
+    from onnxruntime_ep_amx.tasks.answer import Answer as Answer
+    from onnxruntime_ep_amx.tasks.answer import QuestionAnswerer as QuestionAnswerer
     from onnxruntime_ep_amx.tasks.classify import Classifier as Classifier
     from onnxruntime_ep_amx.tasks.classify import Prediction as Prediction
     from onnxruntime_ep_amx.tasks.classify_image import ImageClassifier as ImageClassifier

@@ -36,6 +36,9 @@ TASKS = {
     "tag": Entry(
         ["TokenClassifier", "Entity"], "Find or redact the entities in texts of any length."
     ),
+    "answer": Entry(
+        ["QuestionAnswerer", "Answer"], "Find a question's answer in texts of any length.", (PAIR,)
+    ),
     "classify_image": Entry(["ImageClassifier"], None, forms=(), command="classify"),
     "embed_image": Entry(["ImageEmbedder"], None, forms=(), command="embed"),
     "generate": Entry(["Generator"], None),

@@ -24,7 +24,7 @@ README, API = snippets("README.md"), snippets("docs/api.md")
 GENERATE, EMBED, SERVE = (code for kind, code in README if kind == "sh")
 JOBS, SESSION = (code for kind, code in README if kind == "python")
 # The last needs Ray, and so is run by tests/cli/test_ray.py.
-CLASSES, ENTITIES, CONVERSATION, _ = (code for _, code in API)
+CLASSES, ENTITIES, ANSWERS, CONVERSATION, _ = (code for _, code in API)
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +88,11 @@ def test_the_task_classes(capsys):
 def test_entities(capsys):
     python(ENTITIES)
     assert capsys.readouterr().out == "PER Marie Curie\nLOC Warsaw\n['[PER] left Warsaw.']\n"
+
+
+def test_answers(capsys):
+    python(ANSWERS)
+    assert ANSWERS.rstrip().endswith(f"# {capsys.readouterr().out.strip()}")
 
 
 def test_a_conversation():

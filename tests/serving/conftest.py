@@ -14,6 +14,7 @@ from tests.support.generating import language_model  # noqa: F401
 def folders(exported, language_model, tmp_path_factory):  # noqa: F811
     root = tmp_path_factory.mktemp("served")
     tagger = make_tagger(root / "tagger", ["O", "B-PER", "I-PER", "B-LOC"])
+    spans = make_checkpoint(root / "spans", "bert", "span")
     chatting = make_checkpoint(root / "chatting")
     edit_config(chatting, "tokenizer_config.json", chat_template=CHAT_TEMPLATE)
     return {
@@ -21,6 +22,7 @@ def folders(exported, language_model, tmp_path_factory):  # noqa: F811
         "classifier": amx.export_model(chatting, root / "classifier"),
         "reranker": exported("reranker").folder,
         "tagger": amx.export_model(tagger, root / "entities", max_tokens=24),
+        "answerer": amx.export_model(spans, root / "answers", max_tokens=40),
         "generator": language_model().folder,
     }
 

@@ -23,10 +23,10 @@ def assert_same_bits(actual, expected):
     assert np.array_equal(np.array(actual, np.float32), expected)
 
 
-def test_openai(server, embedder):
+def test_openai(server, folders, embedder):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
         names = [each.id for each in client.models.list()]
-        assert names == ["embedder", "classifier", "reranker", "tagger", "generator"]
+        assert names == list(folders)
         for options in ({}, {"encoding_format": "float"}):  # Its default is base64.
             reply = client.embeddings.create(model="embedder", input=TEXTS, dimensions=9, **options)
             assert [each.index for each in reply.data] == [0, 1, 2, 3]
@@ -114,6 +114,17 @@ def test_huggingface_hub_chats(server, folders):
     reply = client.chat_completion(messages, model="generator", max_tokens=5, temperature=0)
     expected = amx.Generator(folders["generator"]).generate(messages, 5)
     assert reply.choices[0].message.content == expected
+
+
+def test_huggingface_hub_finds_an_answer_in_a_text_of_many_windows(server, folders):
+    texts = [" ".join(TEXTS * 12), "good movie"]
+    answerer = amx.QuestionAnswerer(folders["answerer"])
+    expected = answerer.answer("Was it?", texts, max_answer_tokens=3)
+    found = hub_client(server.url).question_answering("Was it?", texts[0], max_answer_len=3)
+    assert amx.Answer(found.answer, found.score, found.start, found.end) == expected[0]
+    inputs = {"question": "Was it?", "context": texts}
+    both = server.post("/answer", inputs=inputs, max_answer_len=3)
+    assert [amx.Answer(*each.values()) for each in both] == expected
 
 
 def test_huggingface_hub_finds_entities_in_a_text_of_many_windows(server, folders):

@@ -20,6 +20,7 @@ BODIES = {
     "/predict": [{"inputs": ["a", MESSAGES]}, {"inputs": [["a"]], "labels": ["a", "b"]}],
     "/rerank": [{"query": "a", "texts": ["b"], "return_text": True}, RERANK],
     "/tag": [{"inputs": "the movie was good", "aggregation_strategy": "first"}, {"inputs": ["a"]}],
+    "/answer": [{"inputs": {"question": "a", "context": it}, "top_k": 1} for it in ("b", ["b"])],
     "/tokenize": [{"inputs": "a"}],
     "/decode": [{"ids": [5]}, {"ids": [[5]]}],
     "/embeddings": [{"input": "a"}],

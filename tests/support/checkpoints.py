@@ -42,6 +42,7 @@ MODEL_CLASSES = {
     "score": transformers.AutoModelForSequenceClassification,
     "causal": transformers.AutoModelForCausalLM,
     "tag": transformers.AutoModelForTokenClassification,
+    "span": transformers.AutoModelForQuestionAnswering,
     "masked": transformers.AutoModelForMaskedLM,
     "none": transformers.AutoModel,
 }

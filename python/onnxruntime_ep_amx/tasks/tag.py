@@ -16,7 +16,7 @@ from onnxruntime_ep_amx.tasks.base.rounds import Computation, Rounds, Usage, in_
 from onnxruntime_ep_amx.tasks.base.task import Task
 from onnxruntime_ep_amx.text.encoding import Encoded, Input, LastQuery
 from onnxruntime_ep_amx.text.schemes import Tag, read_tags
-from onnxruntime_ep_amx.text.windows import Windows, whole_texts
+from onnxruntime_ep_amx.text.windows import Window, Windows, whole_texts
 from onnxruntime_ep_amx.text.words import Word
 
 _ENTITY_BYTES = 200
@@ -84,15 +84,11 @@ class TagTask(Task[TagOptions, Entities]):
         for some in in_rounds(windows, row_of=lambda each: each[-1].row):
             outputs = yield [window.row for *_, window in some]
             for (entities, text, window), logits in zip(some, outputs, strict=True):
-                for entity in find_entities(window.words, self.token_scores(logits), self._tags):
+                for entity in find_entities(window.words, token_scores(window, logits), self._tags):
                     if options.labels is None or entity.label in options.labels:
                         entities.append(replace(entity, text=text[entity.start : entity.end]))
                         usage.result_bytes += _ENTITY_BYTES + entity.end - entity.start
         return found if options.redact else [*map(_without_overlaps, found)]
-
-    def token_scores(self, logits: Floats) -> Floats:
-        """A window's [tokens, labels], without its frame."""
-        return SCORE_FUNCTIONS["softmax"](logits[self.windows.own_tokens(len(logits))])
 
     def columns(self, options: TagOptions) -> list[Column]:
         if options.redact:
@@ -119,6 +115,11 @@ class TokenClassifier(Pipeline[TagTask]):
         """Each text with `[PER]` and the like for its entities, or for those with `labels`."""
         options = TagOptions(redact=True, labels=None if labels is None else (*listed(labels),))
         return _redacted_texts(self._compute(([text] for text in listed(texts)), options))
+
+
+def token_scores(window: Window, logits: Floats) -> Floats:
+    """[tokens, labels], without the window's frame."""
+    return SCORE_FUNCTIONS["softmax"](logits[window.own_tokens])
 
 
 def find_entities(words: Iterable[Word], scores: Floats, tags: Sequence[Tag]) -> list[Entity]:

@@ -14,6 +14,7 @@ class Window(NamedTuple):
     row: Encoded  # In the tokenizer's frame.
     pieces: list[Piece]
     words: list[Word]
+    own_tokens: slice  # Where the row has the pieces.
 
 
 class Windows:
@@ -30,8 +31,8 @@ class Windows:
     ) -> None:
         self._before = [] if question is None else [question]
         self._tokenizer, self._frame = tokenizer, tokenizer.frames[len(self._before) + 1]
-        self._token_types, self._added = token_types, self._frame.size + len(question or [])
-        self._room = max_tokens - self._added
+        self._token_types = token_types
+        self._room = max_tokens - self._frame.size - len(question or [])
         self._step = self._room - (self._room // 4 if overlap is None else overlap)
         if self._step < 1:
             raise no_room(max_tokens)
@@ -51,16 +52,13 @@ class Windows:
                 del ids[: self._step], pieces[: self._step]
         yield self._window(text, ids, pieces)
 
-    def own_tokens(self, length: int) -> slice:
-        """Those of a window that come from its text."""
-        closing = len(self._frame.closing)
-        return slice(self._added - closing, length - closing)
-
     def _window(self, text: str, ids: list[int], pieces: list[Piece]) -> Window:
         words = find_words(text, pieces, is_word_piece=self._tokenizer.is_word_piece)
         texts = [*self._before, ids]
         type_ids = self._frame.type_ids(texts) if self._token_types else None
-        return Window(Encoded(self._frame.around(texts), type_ids=type_ids), pieces, words)
+        row = Encoded(self._frame.around(texts), type_ids=type_ids)
+        stop = len(row.ids) - len(self._frame.closing)
+        return Window(row, pieces, words, slice(stop - len(ids), stop))
 
 
 def whole_texts(inputs: Iterable[Input], tokenizer: TextTokenizer) -> list[Encoded]:

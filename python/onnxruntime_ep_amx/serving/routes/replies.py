@@ -36,6 +36,13 @@ class Entity(TypedDict):
     end: int
 
 
+class Answer(TypedDict):
+    answer: str
+    score: float
+    start: int
+    end: int
+
+
 class Token(TypedDict):
     id: int
     text: str

@@ -1,4 +1,4 @@
-"""The routes of text-embeddings-inference, which huggingface_hub speaks too, and /tag."""
+"""The routes of text-embeddings-inference, which huggingface_hub speaks too, /tag and /answer."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,6 +17,7 @@ from onnxruntime_ep_amx.serving.routes import cohere, replies
 from onnxruntime_ep_amx.serving.routes.route import Route
 from onnxruntime_ep_amx.serving.scoring import JsonText
 from onnxruntime_ep_amx.serving.service import Call, Result
+from onnxruntime_ep_amx.tasks.answer import MAX_ANSWER_TOKENS, AnswerOptions, AnswerTask
 from onnxruntime_ep_amx.tasks.base.roles import RoleTask
 from onnxruntime_ep_amx.tasks.embed_sparse import SparseTask, SparseVector
 from onnxruntime_ep_amx.tasks.embed_tokens import MultiVectorTask
@@ -80,6 +81,18 @@ class Tag(_HubFields, scoring.ModelFields):
     IGNORED: ClassVar = ("truncate", "truncation_direction")  # No text is too long.
     inputs: scoring.Strings
     ignore_labels: Many[str] = Field(["O"])
+
+
+class Question(Fields):
+    question: str
+    context: scoring.Strings
+
+
+class Ask(_HubFields, scoring.ModelFields):
+    NEUTRAL: ClassVar = {"top_k": 1, "align_to_words": True}
+    inputs: Annotated[dict[str, Any], described_as(Question)]
+    max_answer_len: PositiveInt = MAX_ANSWER_TOKENS
+    handle_impossible_answer: bool = False
 
 
 def error_body(refusal: Refusal) -> replies.TeiError:
@@ -210,12 +223,32 @@ async def tag(call: Call) -> object:
     return found if isinstance(fields.inputs, list) else found[0]
 
 
+async def answer(call: Call) -> object:
+    """The span that answers the question in a context, or in each of a list."""
+    fields = Ask.parse(call.body)
+    inputs, served = Question.parse(fields.inputs), call.model(fields.model, ["answer"])
+    pairs = [[inputs.question, context] for context in scoring.listed(inputs.context)]
+    call.expect(len(pairs), inputs.question)
+    task = served.as_task(AnswerTask)
+    options = AnswerOptions(
+        max_answer_tokens=fields.max_answer_len, allow_no_answer=fields.handle_impossible_answer
+    )
+    encoded = await call.encode(pairs, partial(task.encode, options=options))
+    if cut := sum(each.truncated for each in encoded):
+        call.headers["X-Truncated-Texts"] = str(cut)
+    found = [
+        {"answer": each.text, "score": each.score, "start": each.start, "end": each.end}
+        for each in await call.complete(served, task, encoded, options)
+    ]
+    return found if isinstance(inputs.context, list) else found[0]
+
+
 async def own_task(call: Call) -> object:
     """The model's own task, as huggingface_hub posts every task to the bare URL."""
     if "query" in call.body:
         return await rerank(call)
     if isinstance(call.body.get("inputs"), dict):
-        return await similarity(call)
+        return await (answer if "question" in call.body["inputs"] else similarity)(call)
     if _flattened(call.body).keys() & {"labels", "candidate_labels"}:
         return await predict(call)
     name = scoring.ModelFields.parse({"model": call.body.get("model")}).model
@@ -239,8 +272,9 @@ _PREDICTIONS = list[replies.Prediction] | list[list[replies.Prediction]]
 _RANKS = list[replies.Rank] | replies.CohereRanks
 _ENTITIES = list[replies.Entity] | list[list[replies.Entity]]
 _SPARSE = list[list[replies.SparseValue]]
-_ANY_REPLY = replies.Vectors | _SPARSE | list[float] | _PREDICTIONS | _RANKS | _ENTITIES
-_ANY_BODY = (Embed, Similarity, Predict, Rerank, cohere.CohereRerank, Tag)
+_ANSWERS = replies.Answer | list[replies.Answer]
+_ANY_REPLY = replies.Vectors | _SPARSE | list[float] | _PREDICTIONS | _RANKS | _ENTITIES | _ANSWERS
+_ANY_BODY = (Embed, Similarity, Predict, Rerank, cohere.CohereRerank, Tag, Ask)
 
 ROUTES = [
     post("/embed", embed, replies.Vectors, Embed),
@@ -250,6 +284,7 @@ ROUTES = [
     post("/predict", predict, _PREDICTIONS, Predict),
     post("/rerank", rerank, _RANKS, Rerank, cohere.CohereRerank),
     post("/tag", tag, _ENTITIES, Tag),
+    post("/answer", answer, _ANSWERS, Ask),
     post("/invocations", own_task, _ANY_REPLY, *_ANY_BODY),  # SageMaker's.
     post("/", own_task, _ANY_REPLY, *_ANY_BODY),
 ]

@@ -89,6 +89,15 @@ class Comparison(ABC, Generic[TaskT]):
         return f"{1 - differ / len(self.rows):.2%} of rows{within} ({differ} differ)"
 
 
+class WindowedComparison(Comparison[TaskT]):
+    """Of a score for every token of every window."""
+
+    def difference(self, ours: Floats, theirs: Floats) -> float:
+        """A text that is tokenized differently has another number of scores."""
+        size = max(len(ours), len(theirs))
+        return super().difference(*(np.pad(it, (0, size - len(it))) for it in (ours, theirs)))
+
+
 def check_sizes(ours: Floats, theirs: Floats) -> None:
     if ours.shape != theirs.shape:
         raise AmxError("The checkpoint's outputs have another size than the exported model's")

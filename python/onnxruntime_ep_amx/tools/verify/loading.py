@@ -165,6 +165,11 @@ def load_with_head(kind: Any, files: Files, labels: int) -> Any:
     return _adapt(network, files.adapter)
 
 
+def load_span_model(files: Files) -> Any:
+    network = _load(transformers.AutoModelForQuestionAnswering, files.model, complete=True)
+    return _adapt(network, files.adapter) if files.adapter else network
+
+
 def load_causal(files: Files) -> Any:
     network = _load(transformers.AutoModelForCausalLM, files.model, complete=not files.adapter)
     return _adapt(network, files.adapter) if files.adapter else network

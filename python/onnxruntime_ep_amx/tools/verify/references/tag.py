@@ -15,8 +15,7 @@ import torch
 import transformers
 from tokenizers.models import WordPiece
 
-from onnxruntime_ep_amx.running.scores import Floats
-from onnxruntime_ep_amx.tasks.tag import TagOptions, TagTask
+from onnxruntime_ep_amx.tasks.tag import TagOptions, TagTask, token_scores
 from onnxruntime_ep_amx.text.encoding import Encoded
 from onnxruntime_ep_amx.tools.verify import comparison, loading
 from onnxruntime_ep_amx.tools.verify.formatting import Formatted
@@ -41,7 +40,7 @@ _PLACES = dict(zip("BIMELSUW", "BIIEESSS", strict=True))
 _ENTITY = regex.compile("S|B?I*E|B?I+|B")
 
 
-class Comparison(comparison.Comparison[TagTask]):
+class Comparison(comparison.WindowedComparison[TagTask]):
     def open_library(self, files: Files, overrides: Overrides) -> Library:
         return TokenPipeline(files, len(self.task.labels), overrides)
 
@@ -49,16 +48,12 @@ class Comparison(comparison.Comparison[TagTask]):
         task, results = self.task, []
         found = task.compute(encoded, TagOptions()).results
         for text, entities in zip(encoded, found, strict=True):
-            windows = [window.row for window in task.windows.split(text.text)]
-            ids = [id for window in windows for id in window.ids]
-            scores = np.concatenate([*map(task.token_scores, task.run(windows))]).ravel()
+            windows = list(task.windows.split(text.text))
+            rows = [window.row for window in windows]
+            ids = [id for row in rows for id in row.ids]
+            scores = np.concatenate([*map(token_scores, windows, task.run(rows))]).ravel()
             results.append(Result(ids, scores, [(it.label, it.start, it.end) for it in entities]))
         return results
-
-    def difference(self, ours: Floats, theirs: Floats) -> float:
-        """A text that is tokenized differently has another number of scores."""
-        size = max(len(ours), len(theirs))
-        return super().difference(*(np.pad(it, (0, size - len(it))) for it in (ours, theirs)))
 
     def agreement(self, true_labels: Sequence[int] | None) -> dict[str, str]:
         return {"The same entities": self.same_answers()}
