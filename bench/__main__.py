@@ -21,6 +21,8 @@ MODULES = {
     "prefix-cache": "generation.prefix_cache",
     "embed": "library.embed",
     "labels": "library.labels",
+    "answers": "library.answers",
+    "chunks": "library.chunks",
     "files": "library.files",
     "footprint": "library.footprint",
     "dropin": "integration.dropin",
