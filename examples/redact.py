@@ -15,7 +15,10 @@ parser.add_argument("input", type=Path, help="UTF-8 text of any length.")
 parser.add_argument("output", type=Path, help="A new file.")
 arguments = parser.parse_args()
 
-text = arguments.input.read_bytes().decode()  # As bytes, so that its line ends stay.
+try:
+    text = arguments.input.read_bytes().decode()  # As bytes, so that its line ends stay.
+except UnicodeError:
+    parser.error(f"{arguments.input} is not in UTF-8")
 (redacted,) = amx.TokenClassifier("dslim/bert-base-NER").redact([text], labels=["PER", "LOC"])
 with arguments.output.open("xb") as file:
     file.write(redacted.encode())

@@ -4,6 +4,7 @@ python examples/search.py FOLDER "Who discovered radium?"
 """
 
 import argparse
+import heapq
 from pathlib import Path
 
 import onnxruntime_ep_amx as amx
@@ -15,26 +16,30 @@ parser.add_argument("folder", type=Path, help="Its .txt and .md files are read, 
 parser.add_argument("question")
 arguments = parser.parse_args()
 
-files = sorted(file for file in arguments.folder.rglob("*") if file.suffix in (".txt", ".md"))
-texts = [file.read_text(encoding="utf-8-sig", errors="replace") for file in files]
-if not any(map(str.strip, texts)):
+texts = {}
+for file in sorted(arguments.folder.rglob("*")):
+    if file.suffix.lower() in (".txt", ".md") and file.is_file():
+        try:
+            texts[file] = file.read_text(encoding="utf-8-sig")
+        except UnicodeError:
+            parser.error(f"{file} is not in UTF-8")
+if not any(map(str.strip, texts.values())):
     parser.error(f"{arguments.folder} has no .txt or .md file with a text")
 
 embedder = amx.Embedder("sentence-transformers/all-MiniLM-L6-v2")
 (query,) = embedder.encode_query([arguments.question])
 passages = [
-    (float(chunk.vector @ query), file, text, chunk.start, chunk.end)
-    for file, text, chunks in zip(files, texts, embedder.encode_chunks(texts), strict=True)
+    (file, chunk)
+    for file, chunks in zip(texts, embedder.encode_chunks(texts.values()), strict=True)
     for chunk in chunks
 ]
-nearest = sorted(passages, reverse=True)[:PASSAGES_READ]
+nearest = heapq.nlargest(PASSAGES_READ, passages, key=lambda it: float(it[1].vector @ query))
 
 answerer = amx.QuestionAnswerer("distilbert/distilbert-base-cased-distilled-squad")
-answers = answerer.answer(arguments.question, [text[start:end] for *_, text, start, end in nearest])
-answer, (_, file, text, start, _) = max(
-    zip(answers, nearest, strict=True), key=lambda it: it[0].score
-)
+contexts = [texts[file][chunk.start : chunk.end] for file, chunk in nearest]
+answers = answerer.answer(arguments.question, contexts)
+answer, (file, chunk) = max(zip(answers, nearest, strict=True), key=lambda it: it[0].score)
 
-line = text.count("\n", 0, start + answer.start)
-quote = text.split("\n")[line].strip()
+line = texts[file].count("\n", 0, chunk.start + answer.start)
+quote = texts[file].split("\n")[line].strip()
 print(f"{answer.text!r}, with a score of {answer.score:.2f}\n{file}:{line + 1}: {quote!r}")

@@ -60,11 +60,14 @@ def main() -> None:
     parser.add_argument("squad", type=Path, metavar="SQUAD")
     parser.add_argument("--threads", type=int, default=machine.THREADS)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth question")
+    parser.add_argument("--articles", action="store_true", help="a context is a whole article")
     arguments = parser.parse_args()
-    questions = [
-        (asked, paragraph["context"])
-        for article in json.loads(arguments.squad.read_bytes())["data"]
-        for paragraph in article["paragraphs"]
-        for asked in paragraph["qas"]
-    ]
+    questions = []
+    for article in json.loads(arguments.squad.read_bytes())["data"]:
+        whole = "\n\n".join(paragraph["context"] for paragraph in article["paragraphs"])
+        questions += [
+            (asked, whole if arguments.articles else paragraph["context"])
+            for paragraph in article["paragraphs"]
+            for asked in paragraph["qas"]
+        ]
     compare(questions[:: arguments.every], arguments.threads)

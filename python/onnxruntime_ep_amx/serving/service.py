@@ -147,13 +147,16 @@ class Call(ExitStack):
             self.reserve_bytes(max(size - held, 0))
             outputs, held = await self._run(served, task, rows), max(size, held)
 
+    def note_truncated(self, served: ServedModel, texts: int) -> None:
+        self.headers["X-Truncated-Texts"] = str(texts)
+        self.service.metrics.by_model[served.name].truncated_texts.inc(texts)
+
     async def _run(
         self, served: ServedModel, task: AnyTask, rows: Sequence[Encoded]
     ) -> list[Floats]:
         """Each row's output, once all have had their turn."""
         if cut := sum(row.truncated for row in rows):
-            self.headers["X-Truncated-Texts"] = str(cut)
-            self.service.metrics.by_model[served.name].truncated_texts.inc(cut)
+            self.note_truncated(served, cut)
         queue = self.service.batch_queues[served]
         outputs = await queue.run(await self.compute(queue.plan, task, rows))
         if not np.isfinite(np.concatenate(outputs)).all():  # JSON has no such numbers.

@@ -77,6 +77,9 @@ class AnswerTask(Task[AnswerOptions, list[Answer]]):
             encoded.append(question._replace(text=context, spells_special=spells))
         return encoded
 
+    def cut_at(self, options: AnswerOptions) -> int:
+        return self._question_tokens
+
     def is_windowed(self, options: AnswerOptions) -> bool:
         return True
 

@@ -235,7 +235,8 @@ async def answer(call: Call) -> object:
     )
     encoded = await call.encode(pairs, partial(task.encode, options=options))
     if cut := sum(each.truncated for each in encoded):
-        call.headers["X-Truncated-Texts"] = str(cut)
+        call.note_truncated(served, cut)
+        served.cut_log.note(cut, task.cut_at(options))
     found = [
         {"answer": each.text, "score": each.score, "start": each.start, "end": each.end}
         for each in await call.complete(served, task, encoded, options)

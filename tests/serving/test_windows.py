@@ -15,3 +15,11 @@ def test_a_request_holds_the_tokens_of_one_round(start, folders, monkeypatch):
         [(it.label, it.start, it.end) for it in each] for each in expected
     ]
     wait_until(lambda: server.service.queued_tokens == server.service.queued_bytes == 0)
+
+
+def test_a_question_that_is_cut_is_reported(start, folders, capsys):
+    server = start(folders["answerer"])
+    reply = server.ask("/answer", {"inputs": {"question": TEXTS[0], "context": TEXTS}})
+    assert (len(reply.body), reply.headers["X-Truncated-Texts"]) == (3, "3")
+    assert "cut 3 of a request's texts to 12 tokens" in capsys.readouterr().err
+    wait_until(lambda: server.service.queued_tokens == server.service.queued_bytes == 0)
