@@ -100,6 +100,10 @@ def write_export(
     checkpoint = open_checkpoint(
         model, base, revision, options.head_bias, base_revision, options.adapter
     )
+    if not checkpoint.architecture.layers:
+        if weights != "bf16":
+            raise AmxError(f"{model} has no layers, whose weights could be {weights}")
+        fuse = False
     plan = plan_export(_source_model(checkpoint), options)
     graph = build_model(checkpoint, plan.manifest.task, plan.add_head, plan.transformer)
     if left_over := checkpoint.left_over():
@@ -138,6 +142,7 @@ def _source_model(checkpoint: Checkpoint) -> SourceModel:
         finds_spans=checkpoint.classifies == "span",
         token_limit=checkpoint.architecture.max_length,
         hidden=checkpoint.architecture.hidden,
+        is_static=not checkpoint.architecture.layers,
         patches=checkpoint.architecture.patches,
         logits=checkpoint.label_count if checkpoint.is_classifier else None,
     )

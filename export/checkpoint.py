@@ -19,6 +19,7 @@ from onnxruntime_ep_amx.export.families import families, read_architecture
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.metadata.st_router import transformer_folder
 from onnxruntime_ep_amx.export.sources import Source, locate
+from onnxruntime_ep_amx.export.static_embeddings import read_static, static_module
 from onnxruntime_ep_amx.export.task_adapters import task_adapter, without_adapters
 from onnxruntime_ep_amx.export.tensors import Tensor, open_tensors
 from onnxruntime_ep_amx.messages import AmxError, log
@@ -151,6 +152,11 @@ def open_checkpoint(
         checkpoint = _open_adapter(source, base, base_revision)
     elif base is not None:
         raise AmxError(f"Only an adapter has a base, and {model} has no {ADAPTER_CONFIG_FILE}")
+    elif static := static_module(source):
+        if adapter is not None:
+            raise AmxError(f"{model} has no layers, and so no adapter")
+        table = read_static(source.inside(static.path))
+        checkpoint = Checkpoint((source,), *table, subfolder=static.path)
     else:
         try:
             subfolder = transformer_folder(source)

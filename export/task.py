@@ -70,6 +70,8 @@ class TaskExport(ABC):
                 f"{model.name} takes images: use ImageClassifier or ImageEmbedder, whose tasks are "
                 "classify_image and embed_image"
             )
+        if model.is_static and self.manifest.task != "embed":
+            raise AmxError(f"{model.name} has no layers, so its only task is embed")
         self.st = st = st if st and self.follows(st) else None
         if st:
             st.check(self.st_model_type, self.notices)

@@ -1,7 +1,7 @@
 """The tensors of a checkpoint's files, read one at a time and only when needed."""
 
 import glob
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,10 @@ from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import read_json
 
 Floats = NDArray[np.float32]
+Types = Mapping[str, DTypeLike]  # Those that may be read, by their names in safetensors.
 
-_FLOATS: dict[str, DTypeLike] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+FLOATS: Types = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+NUMBERS: Types = {**FLOATS, "F64": np.float64, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
 class Tensor(NamedTuple):
@@ -53,7 +55,7 @@ class Tensor(NamedTuple):
         )
 
 
-def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:
+def open_tensors(source: Source, stem: str, types: Types = FLOATS) -> dict[str, Tensor]:
     """The tensors of `stem`.safetensors, or else of PyTorch's file for it, whole or in shards.
 
     `stem` is a path inside the source.
@@ -67,7 +69,7 @@ def open_tensors(source: Source, stem: str) -> dict[str, Tensor]:
         for file in files:
             if not file.is_file():
                 raise AmxError(f"{file} is missing")
-            for name, tensor in list_file(file).items():
+            for name, tensor in list_file(file, types).items():
                 if name in tensors:
                     raise AmxError(f"{source.name} holds {name} in more than one shard")
                 tensors[name] = tensor
@@ -95,7 +97,7 @@ def _files(source: Source, whole: Path) -> list[Path] | None:
     return [source.folder / name for name in names]
 
 
-def _list_safetensors(file: Path) -> dict[str, Tensor]:
+def _list_safetensors(file: Path, types: Types) -> dict[str, Tensor]:
     def read(name: str, _: DTypeLike) -> Any:
         # Opened anew each time: pages of a file that stayed mapped would add up in our memory.
         with _opened(file) as opened:
@@ -104,14 +106,16 @@ def _list_safetensors(file: Path) -> dict[str, Tensor]:
     with _opened(file) as opened:
         slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
         return {
-            name: _floats(f"{name} in {file}", it.get_shape(), it.get_dtype(), partial(read, name))
+            name: _floats(
+                f"{name} in {file}", it.get_shape(), it.get_dtype(), partial(read, name), types
+            )
             for name, it in slices.items()
         }
 
 
-def _list_pickled(file: Path) -> dict[str, Tensor]:
+def _list_pickled(file: Path, types: Types) -> dict[str, Tensor]:
     return {
-        name: _floats(f"{name} in {file}", it.view.shape, it.view.storage.dtype, it.read)
+        name: _floats(f"{name} in {file}", it.view.shape, it.view.storage.dtype, it.read, types)
         for name, it in torch_files.list_tensors(file).items()
     }
 
@@ -126,12 +130,16 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 def _floats(
-    where: str, shape: Sequence[int], dtype: str, read_as: Callable[[DTypeLike], NDArray[Any]]
+    where: str,
+    shape: Sequence[int],
+    dtype: str,
+    read_as: Callable[[DTypeLike], NDArray[Any]],
+    types: Types,
 ) -> Tensor:
     def read() -> Floats:
-        if dtype not in _FLOATS:
+        if dtype not in types:
             raise AmxError(f"{where} is {dtype}, and only bf16, fp16 and fp32 are read")
-        values: Floats = read_as(_FLOATS[dtype]).astype(np.float32, copy=False)
+        values: Floats = read_as(types[dtype]).astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise AmxError(f"{where} is not finite: it holds NaN or infinity")
         return values

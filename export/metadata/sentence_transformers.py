@@ -165,6 +165,9 @@ def read_st_config(model: SourceModel) -> SentenceTransformersConfig | None:
         listed = routes.document if routes else list_modules(source)
         first, *modules = listed or [Module("None", source, "")]
         settings = Settings.read(source.folder / SETTINGS_FILE)
+        if model.is_static:  # Its module takes the mean, as a Pooling with no settings does.
+            mean = first._replace(kind="Pooling")
+            return SentenceTransformersConfig(True, [mean, *modules], settings, nothing)
         files = sorted(
             (source.folder / model.subfolder).glob("sentence_*_config.json"),
             key=lambda file: file.name != "sentence_bert_config.json",

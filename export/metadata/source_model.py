@@ -28,6 +28,7 @@ class SourceModel:
     logits: int | None  # How many a head of its own gives. None if it has no such head.
     pooled: bool = False  # Whether a graph already gives one vector for each text.
     patches: Patches | None = None  # Of a checkpoint that takes images.
+    is_static: bool = False  # Whether it is only a table, with a vector for each token.
 
     @property
     def name(self) -> str:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 from onnxruntime_ep_amx.export.metadata.source_model import Notices, Settings, SourceModel
 from onnxruntime_ep_amx.export.metadata.vocabularies import RECIPES, VOCABULARY_FILES, Recipe
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.stored.folder import TOKENIZER_FILE, read_json
 from onnxruntime_ep_amx.stored.manifest import Side
-from onnxruntime_ep_amx.text.tokenizing import Frame
+from onnxruntime_ep_amx.text.tokenizing import Frame, load_tokenizer
 
 _TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 # The classes that give a model no token types, whatever the file says, and their model types.
@@ -45,6 +45,8 @@ def read_tokenizer(
     if (source := model.holder(TOKENIZER_FILE, *VOCABULARY_FILES)) is None:
         return None
     folder = source.folder
+    if model.is_static:
+        return _for_a_table(folder, model.config["vocab_size"])
     settings = _settings(folder, arguments)
     kind, recipe = _kind(settings, model), None
     if not (folder / TOKENIZER_FILE).is_file() and (recipe := RECIPES.get(kind)) is None:
@@ -89,6 +91,26 @@ def read_tokenizer(
         split_special_tokens=settings.get("split_special_tokens", bool, False),
         chat_template=_chat_template(folder, settings),
         named_tokens=spellings,
+    )
+
+
+def _for_a_table(folder: Path, rows: int) -> SavedTokenizer:
+    """A static model reads tokenizer.json alone, and puts no tokens around a text."""
+    tokenizer = load_tokenizer(file := folder / TOKENIZER_FILE)
+    if (size := tokenizer.get_vocab_size()) > rows:
+        raise AmxError(f"{file} has {size:,} tokens, and the model has vectors for only {rows:,}")
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A")
+    cut = Settings(str(file), read_json(file)).part("truncation")
+    return SavedTokenizer(
+        folder,
+        tokenizer,
+        max_length=cut.get("max_length", int),
+        truncation_side=cut.get("direction", str, "right").lower(),
+        pads_left=False,
+        token_types=False,
+        split_special_tokens=False,
+        chat_template=None,
+        named_tokens={},
     )
 
 

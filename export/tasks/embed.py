@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnxscript import GraphBuilder
 
 from onnxruntime_ep_amx.export import heads
+from onnxruntime_ep_amx.export.checkpoint import Checkpoint
 from onnxruntime_ep_amx.export.graph import Transformer
 from onnxruntime_ep_amx.export.metadata.sentence_transformers import SentenceTransformersConfig
 from onnxruntime_ep_amx.export.metadata.source_model import SourceModel
@@ -26,6 +27,13 @@ from onnxruntime_ep_amx.text.templates import instruction_template
 from onnxruntime_ep_amx.text.tokenizing import Frame
 
 _UNNORMALIZED_OUTPUT = "unnormalized_embedding"
+
+
+class _Table(Transformer):
+    """A static model. It must not get attention's mask, which grows with a text's square."""
+
+    def final_states(self) -> ir.Value:
+        return self.embeddings()
 
 
 class Export(TaskExport):
@@ -91,6 +99,9 @@ class Export(TaskExport):
                 "the last token is pooled, and the tokenizer appends no closing token. If the "
                 "model was trained with one, add it with --template, as in '{text}<|endoftext|>'."
             )
+
+    def transformer(self, builder: GraphBuilder, checkpoint: Checkpoint) -> Transformer:
+        return (_Table if self.model.is_static else Transformer)(builder, checkpoint)
 
     def add_head(self, transformer: Transformer, states: ir.Value) -> None:
         self._add_vectors(transformer.builder, states, transformer.attended)

@@ -24,6 +24,7 @@ from tests.support.declaring import (
 from tests.support.families import CASES, as_gte_qwen2, as_new_gte
 from tests.support.folders import RECIPES
 from tests.support.reference import load_reference
+from tests.support.static import TABLE, save_model2vec
 
 TEXTS = [
     "good",
@@ -106,6 +107,18 @@ def test_a_checkpoints_own_code_counts_where_transformers_has_a_copy(verify):
 def test_gte_qwen2_is_compared_as_its_own_code_runs_it(verify):
     as_gte_qwen2(make_checkpoint("saved", "qwen2", "none"))
     verify(amx.export_model("saved", "out", task="embed", fuse=False), *EXACT)
+
+
+@pytest.mark.parametrize(
+    ("cut_at", "options"),
+    [(None, {}), (33, {}), (None, {"max_tokens": 9, "template": "No {text}"})],
+)
+def test_a_static_model(verify, cut_at, options):
+    saved = save_model2vec(Path("saved"), cut_at=cut_at)
+    report = verify(amx.export_model(saved, "out", **options), *EXACT).out
+    assert "Tokenized differently" not in report
+    save_model2vec(Path("other"), embeddings=TABLE[::-1].copy())
+    verify("out", "--checkpoint", "other", status=1)
 
 
 def test_an_adapter_that_the_checkpoint_holds(cli, verify):

@@ -85,7 +85,8 @@ class Reference:
         if self._template:
             library.take_texts_as_they_are()
 
-        library.network.get_input_embeddings().register_forward_pre_hook(self._record)
+        if library.ids is None:
+            library.network.get_input_embeddings().register_forward_pre_hook(self._record)
 
     def run(self, texts: Sequence[Any]) -> Result:
         """One text, conversation or pair."""

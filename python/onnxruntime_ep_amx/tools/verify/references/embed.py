@@ -1,9 +1,12 @@
 """An embedder's unit vectors, from sentence-transformers."""
 
+import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import transformers
 
 from onnxruntime_ep_amx.running.scores import Floats
 from onnxruntime_ep_amx.tasks.embed import EmbedTask
@@ -23,6 +26,10 @@ class Comparison(comparison.Comparison[EmbedTask]):
     MEASURE = "Distance of vectors"
 
     def open_library(self, files: Files, overrides: Overrides) -> Library:
+        listed = files.model / "modules.json"
+        modules = json.loads(listed.read_bytes()) if listed.exists() else []
+        if modules and modules[0]["type"].endswith(".StaticEmbedding"):
+            return StaticEmbedding(files)
         return SentenceTransformer(files, overrides)
 
     def run_exported(self, encoded: list[Encoded]) -> list[Result]:
@@ -53,3 +60,33 @@ class SentenceTransformer(SentenceTransformersLibrary):
     def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
         arguments = {**prompting, **self._arguments(formatted), "show_progress_bar": False}
         return self._model.encode(formatted.texts, normalize_embeddings=True, **arguments)[0]
+
+
+class StaticEmbedding(Library):
+    """It has a bare tokenizer, and no network of transformers'."""
+
+    name = "SentenceTransformer"
+    instructs_only_queries = True
+    token_limit = sys.maxsize
+
+    def __init__(self, files: Files) -> None:
+        import sentence_transformers as st
+
+        self._model: Any = st.SentenceTransformer(str(files.model), device="cpu")
+        self._own = self._model[0].tokenizer
+        self._own.post_processor = None  # Which it never applies.
+        self.tokenizer = transformers.TokenizersBackend(tokenizer_object=self._own)
+        self.max_tokens = (self._own.truncation or {}).get("max_length", self.token_limit)
+        self.ids = []
+        self._model[0].embedding.register_forward_pre_hook(self._record)
+
+    def take_texts_as_they_are(self) -> None:
+        self._model.default_prompt_name = None
+
+    def scores(self, formatted: Formatted, prompting: Mapping[str, str]) -> Any:
+        self._own.enable_truncation(self.max_tokens, direction=self.tokenizer.truncation_side)
+        arguments = {**prompting, "show_progress_bar": False}
+        return self._model.encode(formatted.texts, normalize_embeddings=True, **arguments)[0]
+
+    def _record(self, _module: object, arguments: Any) -> None:
+        self.ids = arguments[0].tolist()
