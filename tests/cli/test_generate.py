@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx.generation.completion import Stream
 from onnxruntime_ep_amx.jobs.writing import OutputFile
 from onnxruntime_ep_amx.messages import log
 from tests.support.checkpoints import edit_config
@@ -55,19 +56,20 @@ def test_generate_refuses_what_is_no_prompt(cli, folder):
 
 
 def test_a_reply_cannot_control_a_terminal(cli, folder, monkeypatch):
-    monkeypatch.setattr(amx.Generator, "stream", lambda *_: ["\x1b", "[2J\r\x9b\n"])
+    monkeypatch.setattr(Stream, "__iter__", lambda _: iter(["\x1b", "[2J\r\x9b\n"]))
     assert cli("generate", folder, "a").out == "\x1b[2J\r\x9b\n\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert cli("generate", folder, "a").out == "\\x1b[2J\\r\\x9b\n"
 
 
 def test_on_a_terminal_a_warning_starts_a_line(cli, folder, monkeypatch):
-    def stream(*_):
+    def stream(_):
         yield "one"
         log.warning("Mind")
         yield "two"
 
-    monkeypatch.setattr(amx.Generator, "stream", stream)
+    monkeypatch.setattr(Stream, "__iter__", stream)
+    monkeypatch.setattr(Stream, "_warn", lambda _: None)
     assert cli("generate", folder, "a").out == "onetwo\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     result = cli("generate", folder, "a")
@@ -110,7 +112,7 @@ def test_verify_compares_replies(cli, language_model, texts):  # noqa: F811
     checkpoint, folder = language_model(weights="fp32")
     result = cli("verify", folder, *texts, "--tolerance", 1e-5)
     assert re.search(r"The same reply: +100.00%", result.out)
-    assert "no room for a reply: 1" in result.err
+    assert "Row 3 is left out: The prompt has more than 1,024 tokens" in result.err
 
     other = make_language_model("other", seed=1)
     assert "past the tol" in cli("verify", folder, *texts, "--checkpoint", other, status=1).err

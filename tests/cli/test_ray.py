@@ -18,6 +18,7 @@ import pytest
 
 import onnxruntime_ep_amx as amx
 from tests.serving.servers import Client
+from tests.support.generating import language_model  # noqa: F401
 from tests.support.pages import snippets
 
 TEXTS = [f"the movie {index} was good" for index in range(40)]
@@ -77,6 +78,15 @@ def test_the_other_classes_are_ray_data_actors(ray, exported, task, name, column
     )
     rows = sorted(scored.take_all(), key=lambda row: row["n"])
     assert np.array_equal([row[column] for row in rows], expected(task(folder)))
+
+
+def test_a_generators_job_is_the_same_on_ray(ray, cli, language_model, monkeypatch):  # noqa: F811
+    for name in "init", "shutdown":  # The job takes this module's instance, and leaves it running.
+        monkeypatch.setattr(ray, name, lambda *_, **__: None)
+    Path("in.txt").write_text("\n".join([*TEXTS, "no " * 1100]))
+    schema = '{"type": "object", "properties": {"a": {"enum": [1, 2, 3]}}, "required": ["a"]}'
+    job = "generate", language_model().folder, "--input", "in.txt", "--schema", schema
+    assert cli(*job, "--ray", "auto").out == cli(*job).out
 
 
 def test_workers_keep_to_their_share_and_map_the_same_weights(ray, exported):

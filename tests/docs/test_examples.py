@@ -85,6 +85,14 @@ def test_the_task_classes(capsys):
     assert names["similarities"].shape == (1, 2)
 
 
+def test_schemas_tools_and_many_prompts():
+    page = snippets("docs/structured.md")
+    names = python("".join(code for kind, code in page if kind == "python"))
+    assert names["answer"].capital == "Paris"
+    assert names["reply"].tool_calls == [("weather", {"city": "Paris"})]
+    assert "Nile" in names["replies"][1]
+
+
 def test_entities(capsys):
     python(ENTITIES)
     assert capsys.readouterr().out == "PER Marie Curie\nLOC Warsaw\n['[PER] left Warsaw.']\n"

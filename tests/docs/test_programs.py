@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import onnxruntime_ep_amx as amx
@@ -77,6 +78,16 @@ def test_banking77(run):
     template = run("banking77", "train.csv", "trained").split('"')[1]
     classifier = amx.Classifier(amx.export_model("trained", "out", template=template))
     assert [each.label for each in classifier.predict(["yes", "bad"])] == ["up", "down"]
+
+
+def test_tickets(run):
+    assert "order: int64" in run("tickets")
+    rows = pq.read_table("tickets.parquet").to_pylist()
+    assert [(row["customer"], row["order"]) for row in rows] == [
+        ("Maria Rossi", 4471),
+        ("John Okafor", 90210),
+        ("Yuki Sato", 312),
+    ]
 
 
 def python(page):

@@ -3,6 +3,7 @@ import pytest
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.running.model import Model
 from tests.support.generating import language_model  # noqa: F401
+from tests.support.tool_models import script, tool_model  # noqa: F401
 
 
 @pytest.fixture

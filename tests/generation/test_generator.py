@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 import onnxruntime_ep_amx as amx
-from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.sampling import Sampler
 from onnxruntime_ep_amx.generation.stopping import TextStream
 from onnxruntime_ep_amx.messages import AmxError
@@ -68,8 +67,8 @@ def test_smollm2_says_what_transformers_does_but_for_near_ties(smollm2, tmp_path
     reference = load_reference(smollm2)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     for prompt, ending in (question, "end"), ("def area(radius):\n", "max_new_tokens"):
-        reply, pieces = generator._start(prompt, Options(20))
-        text, ids = "".join(pieces), their_ids(tokenizer, prompt)
+        pieces = generator.stream(prompt, 20)
+        reply, text, ids = pieces._reply, "".join(pieces), their_ids(tokenizer, prompt)
         made = reply.ids[len(ids) :]
         assert (reply.ids[: len(ids)], reply.finish_reason) == (ids, ending)
         assert text == tokenizer.decode(made, skip_special_tokens=True)
@@ -189,7 +188,8 @@ def test_a_message_is_decoded_alone_and_a_continuation_with_its_prompt(
     def reply(prompt, prompt_ids):
         chosen = iter(ids)
         monkeypatch.setattr(Sampler, "choose", lambda *_: next(chosen))
-        monkeypatch.setattr(generator._model, "prompt", lambda _: Encoded(prompt_ids))
+        row = Encoded(prompt_ids, is_chat=not isinstance(prompt, str))
+        monkeypatch.setattr(generator._model, "prompt", lambda *_: row)
         return generator.generate(prompt)
 
     alone = theirs.decode(ids, skip_special_tokens=True)

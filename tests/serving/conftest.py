@@ -8,6 +8,7 @@ from tests.support.checkpoints import edit_config, make_checkpoint, make_tagger
 from tests.support.declaring import CHAT_TEMPLATE
 from tests.support.folders import exported  # noqa: F401
 from tests.support.generating import language_model  # noqa: F401
+from tests.support.tool_models import script, tool_model  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from onnxruntime_ep_amx._native import PAGE_TOKENS
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
 from onnxruntime_ep_amx.generation.reply import Delta, Reply
-from onnxruntime_ep_amx.messages import RunError
+from onnxruntime_ep_amx.messages import AmxError, RunError
 from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.kv_cache import Keep
 from onnxruntime_ep_amx.running.scopes import Scopes, with_scopes
@@ -82,24 +82,26 @@ class Engine:
     def cancel(self, reply: Reply) -> None:
         self._replies.pop(reply, None)
 
-    def step(self, on_failure: Callable[[Reply, RunError], None] | None = None) -> list[Delta]:
+    def step(self, on_failure: Callable[[Reply, Exception], None] | None = None) -> list[Delta]:
         """Runs the model once. A reply that has finished has left, and after an error all have.
 
-        With `on_failure`, a reply whose own logits are at fault goes there, and only it leaves.
+        With `on_failure`, a reply whose logits or grammar fail goes there, and only it leaves.
         """
         running = self._schedule()
+        # A grammar may have forced all of a reply before its first step.
+        deltas = [reply.delta() for reply in running if reply.finish_reason]
+        running = [reply for reply in running if not reply.finish_reason]
         for reply in running:
             if reply.unread > 1 or len(reply.ids) % PAGE_TOKENS == 0:  # Once a page is enough.
                 self._skip_cached(reply)
         works = [*self._decoding(running), *self._prefilling(running)]
         replies, self._replies = self._replies, {}
         logits = self._model.next_token_logits([work.row for work in works], Keep.ALL)
-        deltas = []
         for work, its_logits in zip(works, logits, strict=True):
             try:
                 if work.row.logits_to_keep:
                     deltas.append(work.reply.advance(its_logits, work.draft))
-            except RunError as error:
+            except (AmxError, RunError) as error:
                 if not on_failure:
                     raise
                 del replies[work.reply]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxruntime_ep_amx.generation.grammar import Grammar
 from onnxruntime_ep_amx.messages import AmxError
 
 MOST_TOP_LOGPROBS = 20
@@ -31,6 +32,7 @@ class Options:
     frequency_penalty: float = 0
     logit_bias: Mapping[int, float] | None = None
     is_message: bool = False  # The reply is a text of its own, and does not continue the prompt.
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         self._check("temperature", Real, 0, sys.float_info.max, "a number of at least 0")

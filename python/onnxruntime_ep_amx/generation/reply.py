@@ -1,19 +1,21 @@
 """One reply in the making: it is given logits, and turns them into tokens and text."""
 
 import struct
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
+from onnxruntime_ep_amx.generation.parts import CallPiece, Parts
 from onnxruntime_ep_amx.generation.sampling import Sampler, most_likely
 from onnxruntime_ep_amx.generation.speculation import PromptLookup
-from onnxruntime_ep_amx.generation.stopping import TextStream
 from onnxruntime_ep_amx.running.scores import Floats, log_sum_exp
 from onnxruntime_ep_amx.text.vocabulary import Vocabulary
 
-# An end token, a stop string, the caller's limit, or the model's.
+# An end token or the end of its grammar, a stop string, the caller's limit, or the model's.
 FinishReason = Literal["end", "stop", "max_new_tokens", "context"]
 
 _ID_AND_LOGPROB = struct.Struct("=id")
@@ -50,6 +52,8 @@ class Delta(NamedTuple):
     text: str
     tokens: list[Token]  # Only with `top_logprobs`, and never the end token.
     finish_reason: FinishReason | None
+    thinking: str = ""
+    calls: Sequence[CallPiece] = ()
 
 
 class Reply:
@@ -65,9 +69,13 @@ class Reply:
         )
         self._sampler = Sampler(options, model.manifest)
         self._lookup = PromptLookup(self.ids)
-        self._stream = TextStream([*options.stop_strings, *model.manifest.stop_strings])
-        self._pieces: list[str] = []
-        self._opens_text = options.is_message or not any(map(model.vocabulary.shown, prompt))
+        self.parts = parts = Parts(model, prompt, options)
+        self._constraint = options.grammar and options.grammar.start(
+            opens_thinking=not parts.may_think,
+            closes_thinking=not (parts.may_think or parts.is_thinking),
+        )
+        self._forced = deque(self._constraint.forced() if self._constraint else ())
+        self._fast_forward()
 
     @property
     def unread(self) -> int:
@@ -80,42 +88,63 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return self.parts.text
 
     def draft(self, most: int) -> list[int]:
-        return self._lookup.draft(min(most, self._most_tokens - self.completion_tokens - 1))
+        most = min(most, self._most_tokens - self.completion_tokens - 1)
+        return [*islice(self._forced, most)] or self._lookup.draft(most)
 
     def advance(self, logits: Floats, draft: Sequence[int]) -> Delta:
         """`logits` follow the last token and each drafted one. They hold while the draft does."""
-        first_piece, tokens = len(self._pieces), []
+        tokens = []
         for its_logits, drafted in zip(logits, [*draft, None], strict=True):
-            id = self._sampler.choose(its_logits, self.ids)
+            id = self._next_token(its_logits)
             self._append(id)
             if self._options.top_logprobs is not None and id not in self._model.end_tokens:
                 tokens.append(self._scored(id, its_logits, self._options.top_logprobs))
             if self.finish_reason or id != drafted:
                 break
         self.computed = len(self.ids) - 1
-        return Delta(self, "".join(self._pieces[first_piece:]), tokens, self.finish_reason)
+        self._fast_forward()
+        return self.delta(tokens)
+
+    def delta(self, tokens: Sequence[Token] = ()) -> Delta:
+        """All that is new since the last."""
+        new = self.parts.take()
+        return Delta(self, new.text, [*tokens], self.finish_reason, new.thinking, new.calls)
+
+    def whole(self) -> Delta:
+        """All of it at once, without a call that was cut short."""
+        calls = [CallPiece(number, *call) for number, call in enumerate(self.parts.calls)]
+        return Delta(self, self.text, [], self.finish_reason, self.parts.thinking, calls)
+
+    def _next_token(self, logits: Floats) -> int:
+        if self._forced:
+            return self._sampler.count(self._forced.popleft())
+        allowed = self._constraint.allowed(logits) if self._constraint else logits
+        return self._sampler.choose(allowed, self.ids)
+
+    def _fast_forward(self) -> None:
+        """The next run reads forced tokens as it would a prompt, unless their logits are wanted."""
+        while self._forced and not self.finish_reason and self._options.top_logprobs is None:
+            self._append(self._sampler.count(self._forced.popleft()))
 
     def _append(self, id: int) -> None:
         self.ids.append(id)
         self._lookup.update()
-        ends = id in self._model.end_tokens
-        if ends:
+        ends, is_complete = id in self._model.end_tokens, False
+        if self._constraint and not ends:
+            self._constraint.consume(id)
+            is_complete = self._constraint.is_complete
+            self._forced = self._forced or deque(self._constraint.forced())
+        if ends or is_complete:
             self.finish_reason = "end"
         elif self.completion_tokens == self._options.max_new_tokens:
             self.finish_reason = "max_new_tokens"
         elif self.completion_tokens == self._most_tokens:
             self.finish_reason = "context"
-        vocabulary, is_last = self._model.vocabulary, self.finish_reason is not None
-        if ends or not vocabulary.shown(id):
-            shown, hidden = b"", vocabulary.spelling(id).decode(errors="replace")
-        else:
-            shown, hidden = vocabulary.shown(id, is_first=self._opens_text), ""
-            self._opens_text = False
-        self._pieces.append(self._stream.add(shown, hidden, is_last=is_last))
-        if self._stream.stopped and not ends:
+        self.parts.add(id, is_last=self.finish_reason is not None, is_complete=is_complete)
+        if self.parts.stopped and not ends:
             self.finish_reason = "stop"
 
     def _scored(self, id: int, logits: Floats, count: int) -> Token:

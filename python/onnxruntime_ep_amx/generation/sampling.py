@@ -34,7 +34,10 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def choose(self, logits: Floats, earlier: Sequence[int]) -> int:
-        id = self._choose(self._adjusted(logits, earlier))
+        return self.count(self._choose(self._adjusted(logits, earlier)))
+
+    def count(self, id: int) -> int:
+        """The penalties count a token that was not chosen here, too."""
         self._chosen[id] += 1
         return id
 

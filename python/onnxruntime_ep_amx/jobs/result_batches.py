@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from onnxruntime_ep_amx.jobs.cells import as_json
 from onnxruntime_ep_amx.jobs.results import Scored
 from onnxruntime_ep_amx.messages import RunError
 from onnxruntime_ep_amx.tasks.base.columns import Column, Kind, Values
@@ -20,6 +21,8 @@ _TYPES = {
     Kind.SCORE: pa.float32(),
     Kind.FLAG: pa.bool_(),
     Kind.INTEGER: pa.int64(),
+    Kind.NUMBER: pa.float64(),
+    Kind.JSON: pa.string(),
     Kind.OFFSET: pa.int64(),
     Kind.VECTOR: pa.list_(pa.float32()),
     Kind.INTEGERS: pa.list_(pa.int32()),
@@ -98,10 +101,14 @@ def _array(column: Column, values: Values) -> pa.Array:
         return vector_array(values)
     if column.kind is Kind.VECTORS:  # Arrow takes only arrays of one dimension.
         values = [list(cell) for cell in values]
+    elif column.kind is Kind.JSON:
+        values = [None if cell is None else as_json(cell) for cell in values]
     return pa.array(values, _type(column))
 
 
 def _type(column: Column) -> pa.DataType:
     if column.kind is Kind.RECORDS:
         return pa.list_(pa.struct({name: _TYPES[kind] for name, kind in column.fields}))
+    if column.kind is Kind.LIST:
+        return pa.list_(_TYPES[column.fields[0][1]])
     return _TYPES[column.kind]

@@ -132,7 +132,7 @@ class _Job:
         scoring, task = self.scoring, self.task
         most_tokens = sys.maxsize if task.is_windowed(scoring.options) else task.max_tokens
         budget = scoring.window_tokens() // task.rows_per_input
-        work = windows(rows, budget, most_tokens, task.least_tokens)
+        work = windows(rows, budget, most_tokens, task.least_tokens, task.window_rows)
         if self.ray:
             from onnxruntime_ep_amx.jobs.cluster import score_on_ray
 

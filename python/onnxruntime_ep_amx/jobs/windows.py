@@ -17,7 +17,7 @@ _ROWS_AHEAD = 64
 
 
 def windows(
-    rows: Iterable[Row | None], budget: int, max_tokens: int, least_tokens: int = 0
+    rows: Iterable[Row | None], budget: int, max_tokens: int, least_tokens: int, most_rows: int
 ) -> Iterator[list[Row]]:
     """About `budget` tokens each. At a pause an empty window says to finish all before it."""
     window: list[Row] = []
@@ -30,7 +30,8 @@ def windows(
             length = len(text) if isinstance(text, str) else row.size
             tokens += max(least, min(length // _CHARACTERS_PER_TOKEN, max_tokens))
             size += row.size
-        if window and (not row or tokens >= budget or size >= MAX_ROW_CHARACTERS):
+        is_full = tokens >= budget or size >= MAX_ROW_CHARACTERS or len(window) >= most_rows
+        if window and (not row or is_full):
             yield window
             window, tokens, size = [], 0, 0
         if not row:

@@ -1,5 +1,6 @@
 """A request's replies, as OpenAI words them."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -8,7 +9,8 @@ from typing import Any, ClassVar
 
 import orjson
 
-from onnxruntime_ep_amx.generation.reply import FinishReason, Token
+from onnxruntime_ep_amx.generation.parts import CallPiece
+from onnxruntime_ep_amx.generation.reply import Delta, FinishReason, Token
 from onnxruntime_ep_amx.serving.reply_lane import Progress
 
 Json = dict[str, Any]
@@ -37,11 +39,12 @@ class Choices(ABC):
         is_first = choice not in self._begun
         self._begun.add(choice)
         self.tokens += new_tokens
+        has_called = delta.finish_reason == "end" and delta.reply.parts.calls
         return {
             "index": choice,
-            **self._content(choice, delta.text, is_first=is_first),
+            **self._content(choice, delta, is_first=is_first),
             "logprobs": self._columns(choice, delta.tokens) if self._has_logprobs else None,
-            "finish_reason": _FINISH_REASONS[delta.finish_reason],
+            "finish_reason": "tool_calls" if has_called else _FINISH_REASONS[delta.finish_reason],
         }
 
     async def whole(
@@ -57,13 +60,13 @@ class Choices(ABC):
                 reserve_bytes(2 * len(items))  # The reply's body is a copy.
                 waiting[choice][name] += items
             if progress.delta.finish_reason:
-                content = self._content(choice, progress.delta.reply.text, is_first=True)
+                content = self._content(choice, progress.delta.reply.whole(), is_first=True)
                 logprobs = {name: _json_list(its) for name, its in waiting.pop(choice, {}).items()}
                 finished[choice] = chunk | content | {"logprobs": logprobs or None}
         return [finished[choice] for choice in sorted(finished)]
 
     @abstractmethod
-    def _content(self, choice: int, text: str, *, is_first: bool) -> Json: ...
+    def _content(self, choice: int, delta: Delta, *, is_first: bool) -> Json: ...
 
     @abstractmethod
     def _columns(self, choice: int, tokens: list[Token]) -> Columns:
@@ -73,9 +76,21 @@ class Choices(ABC):
 class ChatChoices(Choices):
     ID_PREFIX, OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def _content(self, choice: int, text: str, *, is_first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if is_first else {"content": text}
+    def _content(self, choice: int, delta: Delta, *, is_first: bool) -> Json:
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = (delta.text or None) if delta.calls else delta.text
+        if delta.thinking:
+            message["reasoning_content"] = delta.thinking
+        if delta.calls:
+            message["tool_calls"] = [*map(self._call, delta.calls)]
         return {"delta" if self._is_streamed else "message": message}
+
+    def _call(self, piece: CallPiece) -> Json:
+        index = {"index": piece.number} if self._is_streamed else {}
+        if piece.name is None:
+            return index | {"function": {"arguments": piece.arguments}}
+        function = {"name": piece.name, "arguments": piece.arguments}
+        return index | {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
 
     def _columns(self, choice: int, tokens: list[Token]) -> Columns:
         def scored(token: Token) -> Json:
@@ -93,8 +108,9 @@ class CompletionChoices(Choices):
         self._prompts, self._echoes = prompts, echoes
         self._offsets = [*map(len, prompts)]  # Of each choice's next token.
 
-    def _content(self, choice: int, text: str, *, is_first: bool) -> Json:
-        return {"text": self._prompts[choice] + text if is_first and self._echoes else text}
+    def _content(self, choice: int, delta: Delta, *, is_first: bool) -> Json:
+        echo = self._prompts[choice] if is_first and self._echoes else ""
+        return {"text": echo + delta.text}
 
     def _columns(self, choice: int, tokens: list[Token]) -> Columns:
         texts = [token.text for token in tokens]

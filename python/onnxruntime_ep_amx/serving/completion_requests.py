@@ -7,9 +7,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
+from onnxruntime_ep_amx.generation.conversations import TemplateInputs
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import MOST_TOP_LOGPROBS, Options
 from onnxruntime_ep_amx.generation.sampling import given_or
+from onnxruntime_ep_amx.generation.schemas import read_schema
+from onnxruntime_ep_amx.generation.tools import read_tools
 from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.serving import token_ids
 from onnxruntime_ep_amx.serving.bodies import Fields, Many, described_as
@@ -55,7 +58,13 @@ class TextRequest(ModelFields, ABC):
     def prompts(self) -> Sequence[Any]: ...
 
     @abstractmethod
-    def encode(self, model: LanguageModel, prompt: Any) -> Encoded: ...
+    def encode(self, model: LanguageModel, prompt: Any, inputs: TemplateInputs) -> Encoded: ...
+
+    def template_inputs(self) -> TemplateInputs:
+        return TemplateInputs()
+
+    def answer_schema(self) -> Json | None:
+        return None
 
     def options(self, model: LanguageModel) -> Options:
         options = Options(
@@ -76,9 +85,8 @@ class TextRequest(ModelFields, ABC):
 
 
 class ChatRequest(TextRequest):
-    NEUTRAL: ClassVar = {"modalities": ["text"], "response_format": {"type": "text"}}
+    NEUTRAL: ClassVar = {"modalities": ["text"]}
     IGNORED: ClassVar = (
-        "parallel_tool_calls",
         "prediction",
         "prompt_cache_options",
         "store",
@@ -92,23 +100,41 @@ class ChatRequest(TextRequest):
     reasoning_effort: str | None = None
     tools: Many[Json] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
-    functions: Many[Json] = Field(default_factory=list)  # The older names of those two.
+    parallel_tool_calls: bool = True
+    functions: Many[Json] = Field(default_factory=list)  # Tools in their older form.
     function_call: str | Json = "auto"
+    response_format: Json = Field(default_factory=lambda: {"type": "text"})
+    chat_template_kwargs: Json = Field(default_factory=dict)  # vLLM's.
 
     def prompts(self) -> Sequence[Any]:
         return [[*map(_plain_message, self.messages)]]
 
-    def encode(self, model: LanguageModel, prompt: list[Json]) -> Encoded:
-        return model.prompt(prompt)
+    def encode(self, model: LanguageModel, prompt: list[Json], inputs: TemplateInputs) -> Encoded:
+        return model.prompt(prompt, inputs)
+
+    def template_inputs(self) -> TemplateInputs:
+        tools = read_tools(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        return TemplateInputs(tools, thinking | self.chat_template_kwargs)
+
+    def answer_schema(self) -> Json | None:
+        match self.response_format:
+            case {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return read_schema(self.response_format.get("schema") or {"type": "object"})
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return read_schema(schema, "The schema of response_format")
+        raise AmxError(
+            'response_format must be of the type "text" or "json_object", or be '
+            '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+        )
 
     def options(self, model: LanguageModel) -> Options:
-        _refuse_calls("tools", self.tools, "tool_choice", self.tool_choice)
-        _refuse_calls("functions", self.functions, "function_call", self.function_call)
+        if self.function_call != "none" and (self.functions or self.function_call != "auto"):
+            raise AmxError("The option functions is not supported, nor function_call: give tools")
         if self.top_logprobs and not self.logprobs:
             raise AmxError("top_logprobs needs logprobs to be true")
-        thinks = "enable_thinking" in (model.manifest.chat_template or "")
-        if thinks and self.reasoning_effort == "none":
-            raise AmxError('The reasoning_effort "none" is not supported for a model that reasons')
         most = self.max_completion_tokens or self.max_tokens or model.manifest.max_new_tokens
         return replace(
             super().options(model),
@@ -130,7 +156,7 @@ class CompletionRequest(TextRequest):
         is_batch = isinstance(self.prompt, list) and not token_ids.is_ids(self.prompt)
         return self.prompt if is_batch else [self.prompt]
 
-    def encode(self, model: LanguageModel, prompt: Any) -> Encoded:
+    def encode(self, model: LanguageModel, prompt: Any, inputs: TemplateInputs) -> Encoded:
         if isinstance(prompt, str):
             return model.formatted_prompt(prompt)
         if not isinstance(prompt, list) or any(type(id) is not int for id in prompt):
@@ -154,14 +180,6 @@ def _biases(given: Json, vocab_size: int) -> dict[int, float]:
         if type(bias) not in (int, float) or abs(bias) > _MOST_BIAS:
             raise AmxError(f"logit_bias must hold numbers from -{_MOST_BIAS} to {_MOST_BIAS}")
     return {int(id): bias for id, bias in given.items()}
-
-
-def _refuse_calls(name: str, tools: list[Json], choice_name: str, choice: str | Json) -> None:
-    """Unless no tool could be called anyway."""
-    if choice != "none" and tools:
-        raise AmxError(f'The option {name} is not supported, unless {choice_name} is "none"')
-    if choice not in ("none", "auto"):
-        raise AmxError(f'The option {choice_name} is not supported, other than as "none" or "auto"')
 
 
 def _plain_message(message: Json) -> Json:

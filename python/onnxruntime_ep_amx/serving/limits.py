@@ -12,6 +12,9 @@ MAX_HEADER_BYTES = 1 << 16
 CLIENT_SECONDS = 30  # To send a header, to send a body, and to take the next piece of a reply.
 SHUTDOWN_SECONDS = 25  # Kubernetes kills after 30.
 MAX_STOP_CHARACTERS = 512  # They are searched for at every token.
+# A grammar's lexer grows as it is used: by 4 states for each character of a string that has a
+# maxLength, and far more slowly otherwise.
+MAX_LEXER_STATES = 1 << 15
 MAX_LABEL_BYTES = 8192  # A text and all its labels run at once.
 # An instruction, or a query in a template, is read again for each text, however small the body.
 REPEATED_BODIES = 8

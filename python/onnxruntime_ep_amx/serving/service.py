@@ -50,6 +50,8 @@ class Service:
         self.metrics.queued_tokens.set_function(lambda: self.queued_tokens)
         self.metrics.queued_bytes.set_function(lambda: self.queued_bytes)
         self.text_threads = [ThreadPoolExecutor(1, "amx-texts") for _ in (0, *_BODY_SIZES)]
+        # As many as are needed, so that no schema waits for another to be compiled.
+        self.grammar_threads = ThreadPoolExecutor(limits.max_requests, "amx-grammars")
         scheduler, by_model = Scheduler(), self.metrics.by_model
         self.batch_queues = {
             each: BatchQueue(each, limits.batch_tokens, scheduler, by_model[each.name])

@@ -15,6 +15,7 @@ from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Generic, NamedTuple, TypeVar
 
+from onnxruntime_ep_amx.generation.conversations import TemplateInputs
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.running.scopes import MOST_SCOPE, TOKEN_MASK, Scopes, with_scopes
 from onnxruntime_ep_amx.tasks.base.task import AnyTask
@@ -45,6 +46,7 @@ class Layout(NamedTuple):
     task: AnyTask  # The served one, or one with the request's template.
     instruction: str | None = None
     prompt_name: str | None = None
+    template_inputs: TemplateInputs | None = None  # Those of a conversation that is to be answered.
 
 
 class Sharing:
@@ -69,11 +71,12 @@ class Sharing:
             scoped.append(row._replace(ids=with_scopes(row.ids, scopes)))
         return scoped
 
-    def prompt(self, text: Text, row: Encoded, own: Owner) -> Scopes:
+    def prompt(self, text: Text, row: Encoded, own: Owner, inputs: TemplateInputs) -> Scopes:
         """Those of a prompt and its reply."""
         if own.has_key or not is_conversation(text):
             return {common_length(row.ids, self._fixed_start): own.scope}
-        return self._scopes(Layout(self.task), [text], row, own) | {len(row.ids): own.scope}
+        layout = Layout(self.task, template_inputs=inputs)
+        return self._scopes(layout, [text], row, own) | {len(row.ids): own.scope}
 
     def note_reply(self, prompt: Sequence[int], scopes: Scopes, reply: str) -> None:
         """Lets a conversation that repeats this prompt and all of its reply find their tokens."""
@@ -115,15 +118,20 @@ class Sharing:
         return _scope(key)
 
     def _preamble(self, layout: Layout, items: Input) -> Sequence[int]:
-        """The ids before the texts: those of a template, an instruction and system messages."""
-        task, instruction, prompt_name = layout
+        """The ids before the texts: a template's, an instruction's, system messages' and tools'."""
+        task, *chosen = layout
         probes = [[self._hidden(item, probe) for item in items] for probe in _PROBES]
-        key = _scope(_hash(repr([task.manifest.template, instruction, prompt_name, probes[0]])))
+        key = _scope(_hash(repr([task.manifest.template, chosen, probes[0]])))
         if (preamble := self._preambles.get(key)) is None:
-            one, other = (row.ids for row in task.encoder.encode(probes, instruction, prompt_name))
+            one, other = (row.ids for row in self._encode(layout, probes))
             preamble = array("q", one[: common_length(one, other)])
             self._preambles.put(key, preamble)
         return preamble
+
+    def _encode(self, layout: Layout, inputs: Sequence[Input]) -> list[Encoded]:
+        if isinstance(self.model, LanguageModel) and any(layout.template_inputs or ()):
+            return [self.model.prompt(text, layout.template_inputs) for (text,) in inputs]
+        return layout.task.encoder.encode(inputs, layout.instruction, layout.prompt_name)
 
     def _hidden(self, item: Text, probe: str) -> Text:
         if isinstance(item, str):

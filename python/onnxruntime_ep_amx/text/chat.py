@@ -18,6 +18,9 @@ Conversation = Sequence[Message]
 # all digits, which no filter of a template changes.
 _ESCAPE = f"9{secrets.randbelow(10**30):030}"
 _ESCAPED = re.compile(rf"{_ESCAPE}(\d{{7}})")
+# Stands within markup that a message spells. The text is tokenized in two pieces there.
+_BREAK = f"8{secrets.randbelow(10**30):030}"
+_TAG = re.compile(r"</?\w+>")
 _MOST_SPELLINGS = 100_000  # Each takes some 500 bytes while it is hidden.
 
 
@@ -35,15 +38,36 @@ class Chat:
 
     def render(self, messages: Conversation) -> str:
         """The formatted text. Only the special tokens that the template wrote are marked."""
+        return self._format(messages, {}, self._escape_special)
+
+    def render_apart(self, messages: Conversation, variables: Mapping[str, Any]) -> list[str]:
+        """In pieces, so that none holds a tag such as <tool_call> unless the template wrote it.
+
+        Such tags are often tokens without being special, and templates search messages for them.
+        """
+
+        def escape(text: str) -> str:
+            return self._escape_special(_TAG.sub(broken, text))
+
+        def broken(tag: re.Match[str]) -> str:
+            return f"{tag[0][:-1]}{_BREAK}>" if tag[0] in self._markup else tag[0]
+
+        return self._format(messages, variables, escape).split(_BREAK)
+
+    def _format(
+        self, messages: Conversation, variables: Mapping[str, Any], escape: Callable[[str], str]
+    ) -> str:
         for message in messages:
-            _check(message)
-        spelled = chain.from_iterable(map(self._tokenizer.spelling.finditer, _strings(messages)))
+            check_message(message)
+        strings = _strings([messages, variables])
+        spelled = chain.from_iterable(map(self._tokenizer.spelling.finditer, strings))
         if next(islice(spelled, _MOST_SPELLINGS, None), None):
             raise AmxError(f"A conversation may spell at most {_MOST_SPELLINGS:,} special tokens")
         render = self._render
         given = [{key: item for key, item in each.items() if item is not None} for each in messages]
         try:
-            formatted = render(messages=self._escape(given), **self._manifest.chat_variables)
+            escaped = _with_strings({**variables, "messages": given}, escape)
+            formatted = render(self._manifest.chat_variables | escaped)
         except Exception as error:  # A template is a program, and can raise anything.
             raise AmxError(f"The chat template refuses this conversation: {error}") from error
         return _ESCAPED.sub(lambda match: chr(int(match[1])), self._tokenizer.mark(formatted))
@@ -86,16 +110,27 @@ class Chat:
         spellings = self._tokenizer.spellings
         return tuple({each[:end] for each in spellings for end in range(1, len(each))})
 
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escape(item) for item in value]
-        if not isinstance(value, str):
-            return value
+    @cached_property
+    def _markup(self) -> set[str]:
+        """Each opening and closing tag that the template has either of."""
+        tags = _TAG.findall(
+            "" if self._tokenizer.reads_special else self._manifest.chat_template or ""
+        )
+        both = {f"<{slash}{tag.lstrip('</')}" for tag in tags for slash in ("", "/")}
+        return both.difference(self._tokenizer.spellings)
+
+    def _escape_special(self, value: str) -> str:
         text = self._tokenizer.spelling.sub(lambda match: _escape_last(match[0]), value)
         # The next string could complete a special token that this one begins.
         return _escape_last(text) if text.endswith(self._beginnings) else text
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_with_strings(k, change): _with_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _escape_last(text: str) -> str:
@@ -110,7 +145,7 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _check(message: object) -> None:
+def check_message(message: object) -> None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise AmxError('Each message of a conversation must be {"role": ..., "content": ...}')
     content = message.get("content")

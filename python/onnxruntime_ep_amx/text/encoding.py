@@ -43,6 +43,7 @@ class Encoded(NamedTuple):
     unpooled: int = 0  # How many tokens at the start are a prompt that pooling leaves out.
     text: str = ""  # For a task that tokenizes it later, window by window.
     pixels: NDArray[np.uint8] | None = None  # Of an image, whose ids only count its tokens.
+    is_chat: bool = False  # For a language model: a reply answers it, and does not continue it.
     error: str = ""  # Why it can have no result, for a task that goes on with the others.
     unattended: int = 0  # How many tokens at the end are seen by none, though they have outputs.
     related: Iterable["Encoded"] = ()  # Other rows that its result needs.

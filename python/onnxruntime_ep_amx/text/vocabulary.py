@@ -26,6 +26,10 @@ class Vocabulary:
             return b""
         return self._spelling(id, after=()) if is_first else self.spelling(id)
 
+    def spellings(self, count: int) -> list[bytes]:
+        """Those of the first so many tokens."""
+        return [*map(self._spelling, range(count))]
+
     def _spelling(self, id: int, after: tuple[str, ...] = ("a",)) -> bytes:
         token = self._tokenizer.token(id)
         if token is None:  # A model's vocabulary is often padded beyond its tokenizer's.

@@ -1,5 +1,6 @@
 """OpenAI's chat completions and its older completions of a text, streamed or not."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -8,7 +9,10 @@ from functools import partial
 from http import HTTPStatus
 from typing import cast
 
+from onnxruntime_ep_amx.generation.grammar import Grammar
 from onnxruntime_ep_amx.generation.language_model import ContextError, LanguageModel
+from onnxruntime_ep_amx.generation.schemas import as_json
+from onnxruntime_ep_amx.generation.tools import Tools
 from onnxruntime_ep_amx.serving import token_ids
 from onnxruntime_ep_amx.serving.choices import ChatChoices, Choices, CompletionChoices, Json
 from onnxruntime_ep_amx.serving.completion_requests import (
@@ -17,13 +21,16 @@ from onnxruntime_ep_amx.serving.completion_requests import (
     TextRequest,
 )
 from onnxruntime_ep_amx.serving.events import EventStream
-from onnxruntime_ep_amx.serving.limits import Refusal
+from onnxruntime_ep_amx.serving.limits import MAX_LEXER_STATES, Refusal
 from onnxruntime_ep_amx.serving.models import ServedModel
 from onnxruntime_ep_amx.serving.reply_lane import Progress, Prompt
 from onnxruntime_ep_amx.serving.routes import openai, replies
 from onnxruntime_ep_amx.serving.service import Call
 from onnxruntime_ep_amx.serving.sharing import Owner
 from onnxruntime_ep_amx.text.encoding import Encoded, Input
+
+# What llguidance takes, as measured: for a state of its lexer, and for a byte of a schema.
+_STATE_BYTES, _SCHEMA_BYTES = 512, 200
 
 
 async def chat(call: Call) -> object:
@@ -57,9 +64,14 @@ async def _prompts(call: Call, served: ServedModel, request: TextRequest) -> lis
     model, given = cast(LanguageModel, served.model), request.prompts()
     options, own = request.options(model), Owner(request.prompt_cache_key or request.cache_salt)
     call.expect(len(given) * request.n)
+    schema = await call.compute(request.answer_schema)
+    template_inputs = await call.compute(request.template_inputs)
+    if schema is not None or template_inputs.tools:
+        grammar = await _compile(call, model, schema, template_inputs.tools)
+        options = replace(options, grammar=grammar)
 
     def encode(inputs: Sequence[Input]) -> list[Encoded]:
-        return [request.encode(model, prompt) for (prompt,) in inputs]
+        return [request.encode(model, prompt, template_inputs) for (prompt,) in inputs]
 
     try:
         rows = await call.encode([[prompt] for prompt in given], encode)
@@ -67,7 +79,7 @@ async def _prompts(call: Call, served: ServedModel, request: TextRequest) -> lis
         raise Refusal(HTTPStatus.BAD_REQUEST, str(error), "context_length_exceeded") from error
     call.reserve(call.tokens * (request.n - 1))
     scopes = await call.compute(
-        lambda: [*map(partial(served.sharing.prompt, own=own), given, rows)]
+        lambda: [*map(partial(served.sharing.prompt, own=own, inputs=template_inputs), given, rows)]
     )
     seeds = [None if options.seed is None else options.seed + n for n in range(request.n)]
     return [
@@ -75,6 +87,17 @@ async def _prompts(call: Call, served: ServedModel, request: TextRequest) -> lis
         for row, its_scopes in zip(rows, scopes, strict=True)
         for seed in seeds
     ]
+
+
+async def _compile(
+    call: Call, model: LanguageModel, schema: Json | None, tools: Tools | None
+) -> Grammar:
+    """Anew for each request: a cached grammar's speed would tell that another had sent it."""
+    size = len(as_json([schema, tools and tools.parameters], "The schema"))
+    call.reserve_bytes(_STATE_BYTES * MAX_LEXER_STATES + _SCHEMA_BYTES * size)
+    return await asyncio.get_running_loop().run_in_executor(
+        call.service.grammar_threads, Grammar, model, schema, tools, MAX_LEXER_STATES
+    )
 
 
 async def _answer(

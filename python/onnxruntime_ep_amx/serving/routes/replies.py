@@ -125,9 +125,22 @@ class Embeddings(TypedDict):
     usage: Usage
 
 
+class Function(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
 class Message(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class Choice(TypedDict):
@@ -135,7 +148,7 @@ class Choice(TypedDict):
     message: NotRequired[Message]  # A chat has this,
     text: NotRequired[str]  # and a completion this.
     logprobs: dict[str, list[Any]] | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
 
 
 class Completion(TypedDict):

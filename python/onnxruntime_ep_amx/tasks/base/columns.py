@@ -25,6 +25,7 @@ class Kind(Enum):
     SCORE = auto()
     FLAG = auto()
     INTEGER = auto()
+    NUMBER = auto()  # In 64 bits, where a score has 32.
     OFFSET = auto()  # A place in the input's last text.
     VECTOR = auto()
     # In these three, each cell is an array of its own length.
@@ -32,6 +33,8 @@ class Kind(Enum):
     SCORES = auto()
     VECTORS = auto()
     RECORDS = auto()  # A list of objects with the column's `fields`.
+    LIST = auto()  # Of the kind of the column's one field.
+    JSON = auto()  # Any value. A format with types holds it as JSON text.
 
 
 class Column(NamedTuple):

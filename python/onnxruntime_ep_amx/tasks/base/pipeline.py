@@ -100,10 +100,9 @@ class Pipeline(Generic[TaskT]):
     def __call__(self, batch: Batch, column: str | None = None, **options: Any) -> Batch:
         """For Ray Data's `map_batches`: adds the columns that the task's command adds to a file."""
         task = self._task
-        names = [task.COLUMN if column is None else column]
-        if task.QUERY:
-            names.insert(0, options.pop(f"{task.QUERY}_column", task.QUERY))
+        names = [options.pop(f"{task.QUERY}_column", task.QUERY)] if task.QUERY else []
         chosen = task.OPTIONS(**options)
+        names += task.input_columns(chosen, task.COLUMN if column is None else column)
         columns = named_apart(task.columns(chosen), batch)
         inputs = zip(*(self._listed(batch[name]) for name in names), strict=True)
         done = self._compute(inputs, chosen, in_job=True)

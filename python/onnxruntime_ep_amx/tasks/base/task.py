@@ -1,6 +1,7 @@
 """A task: what stands between a caller's inputs and a model's rows, and its outputs and results."""
 
 import copy
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -44,6 +45,7 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     least_tokens = 0  # What an input has, however short its spelling in a table.
     extra_tokens = 0  # About how many `run` computes for each row, beside the row's own.
     rows_per_input = 1  # Where each input takes the same number.
+    window_rows = sys.maxsize  # The most that a job computes between two saves.
     change_since_job_2: str | None = None  # Why jobs with an older record got other results.
 
     def __init__(self, model: Model, settings: Settings, manifest: Manifest | None = None) -> None:
@@ -57,6 +59,11 @@ class Task(ABC, Generic[OptionsT, ResultsT]):
     @classmethod
     def locate(cls, model: StrPath, settings: Settings, revision: str | None = None) -> Path:
         return exported_folder(model, cls.NAME, revision)
+
+    @classmethod
+    def input_columns(cls, options: OptionsT, column: str) -> list[str]:
+        """A table's columns that make an input, after any query's. `column` is the caller's."""
+        return [column]
 
     @classmethod
     def check_export(cls, folder: Path, manifest: Manifest, settings: Settings) -> None:

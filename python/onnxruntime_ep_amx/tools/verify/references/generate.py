@@ -10,7 +10,7 @@ import torch
 
 from onnxruntime_ep_amx.generation.engine import Engine
 from onnxruntime_ep_amx.generation.options import Options
-from onnxruntime_ep_amx.messages import AmxError, log
+from onnxruntime_ep_amx.messages import AmxError
 from onnxruntime_ep_amx.running.batching import LogitsRow
 from onnxruntime_ep_amx.running.scores import SCORE_FUNCTIONS
 from onnxruntime_ep_amx.tasks.generate import GenerateTask
@@ -47,7 +47,6 @@ class Comparison(comparison.Comparison[GenerateTask]):
 
     def run(self) -> None:
         """Each row runs once, since a second run would find it in the key-value cache."""
-        self._leave_out_long_texts()
         began = time.perf_counter()
         self.exported = self.run_exported(self.encoded)
         our_seconds, their_seconds = time.perf_counter() - began, 0.0
@@ -65,15 +64,6 @@ class Comparison(comparison.Comparison[GenerateTask]):
 
     def shown(self, result: Result) -> str:
         return str(self.reference.tokenizer.decode(result.answer))
-
-    def _leave_out_long_texts(self) -> None:
-        limit, pairs = self.task.model.max_tokens, zip(self.rows, self.encoded, strict=True)
-        fitting = {n: it for n, it in pairs if not it.truncated and len(it.ids) < limit}
-        if not fitting:
-            raise AmxError(f"No text leaves room for a reply in {limit:,} tokens")
-        if left_out := len(self.rows) - len(fitting):
-            log.warning(f"Texts left out, as they leave no room for a reply: {left_out:,}")
-        self.rows, self.encoded = {n: self.rows[n] for n in fitting}, [*fitting.values()]
 
     def _difference_along(self, theirs: Result, our_reply: list[int]) -> float:
         """The largest in any token's probability, along the reference's reply.
