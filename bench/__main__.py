@@ -16,6 +16,7 @@ MODULES = {
     "tiles": "kernels.tiles",
     "generate": "generation.generate",
     "quoting": "generation.quoting",
+    "structured": "generation.structured",
     "greedy": "generation.greedy",
     "int4": "generation.int4",
     "prefix-cache": "generation.prefix_cache",

@@ -53,6 +53,15 @@ class LanguageModels(Models):
         source = self.gguf_folder("BF16") / "model.gguf"
         return self._cached(f"gguf-{kind}", "generation.models.quantize_gguf", source, kind)
 
+    def gguf_with_tokenizer(self, kind: str) -> Path:
+        """CHAT_MODEL's, which llama.cpp's grammars need."""
+        if kind == "BF16":
+            return self._cached(
+                "chat-BF16", "generation.models.write_gguf", self.checkpoint(), True
+            )
+        source = self.gguf_with_tokenizer("BF16") / "model.gguf"
+        return self._cached(f"chat-{kind}", "generation.models.quantize_gguf", source, kind)
+
     def genai_folder(self, precision: str, *options: str) -> Path:
         """`options` are its builder's."""
         name = "-".join(["genai", precision, *options])
@@ -73,7 +82,7 @@ def download(folder: Path, source: str) -> None:
     snapshot_download(source, local_dir=folder, allow_patterns=["*.json", "model.safetensors"])
 
 
-def write_gguf(folder: Path, checkpoint: Path) -> None:
+def write_gguf(folder: Path, checkpoint: Path, with_tokenizer: bool = False) -> None:
     """llama.cpp's converter refuses a made-up tokenizer, and a model that gets ids needs none."""
     import gguf
     import ml_dtypes  # noqa: F401  NumPy learns bfloat16 from it.
@@ -84,6 +93,8 @@ def write_gguf(folder: Path, checkpoint: Path) -> None:
     family = config["model_type"]
     writer = gguf.GGUFWriter(folder / "model.gguf", family)
     _describe(writer, config)
+    if with_tokenizer:
+        _add_tokenizer(writer, checkpoint, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
         new_name = names.get_name(name, try_suffixes=[".weight"])
@@ -113,6 +124,23 @@ def _describe(writer: Any, config: Mapping[str, Any]) -> None:
     writer.add_value_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+
+
+def _add_tokenizer(writer: Any, checkpoint: Path, config: Mapping[str, Any]) -> None:
+    from gguf import TokenType
+
+    tokenizer = json.loads((checkpoint / "tokenizer.json").read_bytes())
+    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types(
+        [TokenType.CONTROL if id in special else TokenType.NORMAL for id in range(len(ids))]
+    )
+    writer.add_token_merges([it if isinstance(it, str) else " ".join(it) for it in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
 
 
 def _with_rotary_pairs_adjacent(matrix: NDArray[Any], head_size: int) -> NDArray[Any]:
