@@ -34,7 +34,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512cd
     -mtune=skylake-avx512)
   set(avx512_flags ${avx512bw_flags} -mavx512vnni -mtune=icelake-server)
-  add_backend(tiles_avx512 amx/backend.cc ${avx512_flags})
+  add_backend(tiles_avx512 amx/backend.cc ${avx512_flags} -mprfchw)
   add_backend(tiles_avx2 amx/backend.cc ${avx2_flags})
   add_backend(avx512 avx512/backend.cc ${avx512_flags})
   add_backend(avx512bw avx2/backend.cc ${avx512bw_flags})

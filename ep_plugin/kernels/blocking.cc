@@ -48,6 +48,13 @@ size_t threads_together(const Caches& caches) { return caches.cpus == 2 ? caches
 
 size_t l2_for_tiles(const Caches& caches) { return caches.l2.share() * threads_together(caches); }
 
+// Two cores that each keep to half of the rows both read all the weights, but pass no activations
+// between their caches. That pays once the rows number a third of the model's width.
+size_t row_owners(const Caches& caches, const WeightShape& weights, size_t rows) {
+  const bool has_two_cores = caches.cpus == 2 && caches.l2.threads == 1;
+  return has_two_cores && 3 * rows >= std::min(weights.inputs, weights.outputs) ? 2 : 1;
+}
+
 // How many passes keep a block of rows within half of L2, if any number does.
 std::optional<size_t> passes_for(const KernelShape& kernel, const Caches& caches,
                                  const WeightShape& weights, size_t block_rows) {
@@ -80,8 +87,9 @@ Blocking tile_blocking(const KernelShape& kernel, const Caches& caches, const We
     const size_t sums = *passes > 1 ? *passes * rows * kRowSumBytes * 3 / 2 : 0;
     return blocks * kernel.panel_bytes * weights.depth() + sums;
   };
-  size_t blocks = 1;
-  for (size_t count = 2; count <= ceil_div(rows, kernel.mr); ++count) {
+  const size_t owners = row_owners(caches, weights, rows);
+  size_t blocks = owners;
+  for (size_t count = 2 * owners; count <= ceil_div(rows, kernel.mr); count += owners) {
     if (bytes_for_a_panel(count) < bytes_for_a_panel(blocks)) blocks = count;
   }
   const size_t block_rows = ceil_div(rows, blocks);

@@ -28,12 +28,13 @@ class Bf16Rounding {
 };
 
 class TileAttention {
-  using Engine = Bf16TileEngine;
-
  public:
-  static constexpr size_t kMr = Engine::kMr;
+  static constexpr size_t kMr = Bf16TileEngine::kMr;
   static constexpr size_t kKeyUnit = kPageTokens;
-  static constexpr size_t kPrefetchesPerStep = 1;
+  static constexpr size_t kPrefetchesPerStep = TileSums<float, false>::kTiles;
+
+  // So many stream from L2 fast enough for each strip on its own, whose results then stay in L1.
+  static constexpr size_t kStreamedPageBytes = 1280 << 10;
 
   // As a scheme.
   using Rounding = Bf16Rounding;
@@ -63,55 +64,64 @@ class TileAttention {
   void stage(size_t first, size_t end, std::byte* page) const { writer_.stage(first, end, page); }
 
   AMX_KERNEL void multiply_keys(Meeting& meeting) const {
-    for (size_t i = 0; i < meeting.page_count(); ++i) {
-      Engine::micro_kernel({.strip = strip_of(meeting.queries.begin),
-                            .rows = meeting.queries.size(),
-                            .stored = meeting.pages[i] + PageLayout::kKeys,
-                            .steps = layout_.steps(),
-                            .sums = meeting.scores + i * kPageTokens,
-                            .stride = kKeyBlock,
-                            .accumulate = false},
-                           [&] { meeting.prefetcher(); });
-    }
+    with_tile_sums<float>(meeting.queries.size(), [&](auto sums) {
+      for (size_t i = 0; i < meeting.page_count(); ++i) {
+        const std::byte* keys = meeting.pages[i] + PageLayout::kKeys;
+        sums.start(nullptr, 0, false);
+        add_steps(sums, meeting, strip_of(meeting.queries.begin), layout_.steps(),
+                  [=](size_t step) { return keys + step * kStepBytes; });
+        sums.put(meeting.scores + i * kPageTokens, kKeyBlock);
+      }
+    });
   }
 
   AMX_KERNEL void exponentiate(const Meeting& meeting, const float* peaks, float* totals) const {
-    const size_t keys = meeting.keys;
     const float* scores = meeting.scores;
     std::byte* strip = probabilities_;
-    for (size_t row = 0, rows = meeting.queries.size(); row < rows;
-         ++row, scores += kKeyBlock, strip += kTileRowBytes) {
-      const Floats peak = splat(peaks[row]);
-      Floats total = load(totals + row * kLanes);
-      for (size_t key = 0; key < keys; key += 2 * kLanes) {
-        const Floats a = exp2_coarse<true>(load(scores + key) - peak);
-        const Floats b = exp2_coarse<true>(load(scores + key + kLanes) - peak);
-        total += a + b;
-        store_bytes(round_to_bf16<false>(a, b),
-                    strip + key / kPageTokens * kStepBytes + key % kPageTokens * sizeof(uint16_t));
+    const size_t rows = meeting.queries.size();
+    const bool is_long = rows * meeting.keys > kMr * kKeyBlock / 2;
+    with_usual<kKeyBlock>(meeting.keys, [&](auto keys) {
+      for (size_t row = 0; row < rows; ++row, scores += kKeyBlock, strip += kTileRowBytes) {
+        if (is_long && row % kTileRows == 0) keep_tiles_awake();
+        const Floats peak = splat(peaks[row]);
+        Floats total = load(totals + row * kLanes);
+        for (size_t key = 0; key < keys; key += 2 * kLanes) {
+          const Floats a = exp2_coarse<true>(load(scores + key) - peak);
+          const Floats b = exp2_coarse<true>(load(scores + key + kLanes) - peak);
+          total += a + b;
+          store_bytes(round_to_bf16<false>(a, b), strip + key / kPageTokens * kStepBytes +
+                                                      key % kPageTokens * sizeof(uint16_t));
+        }
+        store(total, totals + row * kLanes);
       }
-      store(total, totals + row * kLanes);
-    }
+    });
   }
 
   AMX_KERNEL void multiply_values(Meeting& meeting, float* out, bool accumulate) const {
-    for (size_t step = 0; step < layout_.steps(); ++step) {
-      const size_t offset = layout_.values() + step * kStepBytes;
-      Engine::multiply_steps(
-          {.strip = probabilities_,
-           .rows = meeting.queries.size(),
-           .stored = nullptr,
-           .steps = meeting.page_count(),
-           .sums = out + step * kPanelColumns,
-           .stride = layout_.channels(),
-           .accumulate = accumulate},
-          [&](size_t page) { return meeting.pages[page] + offset; }, [&] { meeting.prefetcher(); });
-    }
+    const size_t stride = layout_.channels();
+    with_tile_sums<float>(meeting.queries.size(), [&](auto sums) {
+      for (size_t step = 0; step < layout_.steps(); ++step, out += kPanelColumns) {
+        const size_t offset = layout_.values() + step * kStepBytes;
+        sums.start(out, stride, accumulate);
+        add_steps(sums, meeting, probabilities_, meeting.page_count(),
+                  [&](size_t page) { return meeting.pages[page] + offset; });
+        sums.put(out, stride);
+      }
+    });
   }
 
   static const float* value_sizes() { return nullptr; }
 
  private:
+  // The pages stream, and leave L1 to the scores.
+  static void add_steps(auto sums, Meeting& meeting, const std::byte* strip, size_t steps,
+                        const auto& panel_step) {
+    for (size_t step = 0; step < steps; ++step) {
+      sums.template add_step<Streams::kPanel>(strip + step * kStepBytes, panel_step(step),
+                                              [&](auto) { meeting.prefetcher(); });
+    }
+  }
+
   std::byte* strip_of(size_t query) const {
     return q_ + query / kMr * layout_.steps() * kStepBytes;
   }

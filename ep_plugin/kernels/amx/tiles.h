@@ -1,5 +1,5 @@
 // The tile instructions. GCC 12's intrinsics misstate which memory they read, so that the stores
-// which fill a tile or its configuration get dropped; these say "all of it".
+// which fill a tile or its configuration get dropped.
 #pragma once
 
 #include <cstddef>
@@ -14,16 +14,24 @@ template <int kTile>
 struct Tile {
   static void zero() { asm volatile("tilezero %%tmm%c0" : : "i"(kTile)); }
 
-  static void load(const void* from, size_t stride = kTileRowBytes) {
+  static void load(const void* from, size_t stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
   }
 
-  // For data that is used once: it does not push the other operand out of L1.
-  static void stream(const void* from) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
-                 :
-                 : "r"(from), "r"(kTileRowBytes), "i"(kTile)
-                 : "memory");
+  // From rows that lie end to end. It names just those, so that the code around it can keep its
+  // values in registers. A tile that `kStreams` does not push others out of L1.
+  template <bool kStreams>
+  static void load(const std::byte* from) {
+    const auto& bytes = *reinterpret_cast<const std::byte(*)[kTileBytes]>(from);
+    if constexpr (kStreams) {
+      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+                   :
+                   : "r"(from), "r"(kTileRowBytes), "i"(kTile), "m"(bytes));
+    } else {
+      asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+                   :
+                   : "r"(from), "r"(kTileRowBytes), "i"(kTile), "m"(bytes));
+    }
   }
 
   static void store(void* to, size_t stride) {
@@ -40,6 +48,9 @@ struct Tile {
     }
   }
 };
+
+// After 400 ns without a multiply the unit sleeps, and takes 300 ns to wake. This spoils a tile.
+inline void keep_tiles_awake() { Tile<0>::add_product<float>(Tile<4>(), Tile<6>()); }
 
 // Gives this thread eight full tiles. Any library may have set them otherwise, so every task
 // configures them, and then puts back what it found: llama.cpp configures a thread only once. Where

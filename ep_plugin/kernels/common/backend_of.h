@@ -34,7 +34,7 @@ using Always = ByRows<Engine, 0, Engine>;
 
 // The engines for int8 also take int4, which the GEMM expands for them. The jobs for the parts of a
 // layer call the very steps that whole layers are made of.
-template <class Bf16Engines, class Int8Engines, class Attention>
+template <class Bf16Engines, class Int8Engines, class Attention, class Int4Engines = Int8Engines>
 class BackendOf final : public Backend {
  public:
   void run(const LayersJob& job, const Context& context) const override {
@@ -85,6 +85,7 @@ class BackendOf final : public Backend {
 
  private:
   static const Gemm& gemm_for(WeightFormat format, size_t rows, Pipes pipes) {
+    if (format == WeightFormat::kInt4) return Int4Engines::choose(rows, pipes);
     return format == WeightFormat::kBf16 ? Bf16Engines::choose(rows, pipes)
                                          : Int8Engines::choose(rows, pipes);
   }

@@ -111,7 +111,7 @@ struct EncodingOf {
   static void write(const float* row, size_t depth, std::byte* out, size_t stride,
                     const Convert& convert) {
     for (const float* step = row; step < row + depth; step += kStepInputs, out += stride) {
-      prefetch(out + kStepBytes);  // where the next row goes
+      prefetch_to_write(out + kStepBytes);  // where the next row goes
       for (size_t i = 0; i < kStepInputs; i += kVectorBytes / sizeof(Element)) {
         store_bytes(convert(step + i), out + i * sizeof(Element));
       }

@@ -27,9 +27,7 @@ struct Block {
   size_t steps;
   Sum* sums;  // MR x NR
   size_t stride;
-  bool accumulate;             // add to the sums, or else replace them
-  bool panel_streams = false;  // it comes from L2, and will be gone from L1 before its next use
-  bool strip_streams = false;  // the same
+  bool accumulate;  // add to the sums, or else replace them
   size_t strip_plane_bytes = 0;
 
   // Integer sums are the same in any order, so a kernel may start from zero.
@@ -80,9 +78,12 @@ concept GemmEngine =
     RowEncoding<typename Engine::Encoding> &&
     (std::same_as<typename Engine::Sum, float> || std::same_as<typename Engine::Sum, int32_t>) &&
     std::default_initializable<typename Engine::ThreadState> &&
-    requires(const Block<typename Engine::Sum>& block, WeightPrefetcher& prefetcher) {
-      Engine::micro_kernel(block, prefetcher);
-      // How often the micro-kernel calls its second argument for each step.
+    (Engine::kUsesTiles ||
+     requires(const Block<typename Engine::Sum>& block, WeightPrefetcher& prefetcher) {
+       Engine::micro_kernel(block, prefetcher);
+     }) &&
+    requires {
+      // How often the micro-kernel calls the prefetcher for each step.
       { Engine::kPrefetchesPerStep } -> std::convertible_to<size_t>;
       { Engine::kMr } -> std::convertible_to<size_t>;
     } && (ArrangesStrips<Engine> || Engine::kPlanes == 1);
@@ -101,8 +102,8 @@ struct EngineOf {
 
   // Whether weights are converted on their first use, and kept for a task's other strips.
   static constexpr bool kStaged = true;
-  // Whether the vector unit is free to run an epilogue between the micro-kernel's steps.
-  static constexpr bool kOverlapsEpilogue = false;
+  // If so the micro-kernel is that of overlap.h, which runs an epilogue between its steps.
+  static constexpr bool kUsesTiles = false;
   // Lives on a thread for as long as it runs the micro-kernel.
   struct ThreadState {};
 };

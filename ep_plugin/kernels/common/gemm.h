@@ -21,7 +21,7 @@ constexpr KernelShape kernel_shape_of() {
           Engine::kStripStepBytes / kInputs,
           Engine::kPanelStepBytes / kInputs,
           Engine::kStaged,
-          Engine::kOverlapsEpilogue};
+          Engine::kUsesTiles};
 }
 
 // One trip of all the tasks over some of the inputs. Unless it covers them all, the sums of every
@@ -44,7 +44,7 @@ class GemmWorker {
   using Sum = Engine::Sum;
   using Encoding = Engine::Encoding;
   static constexpr size_t kMr = Engine::kMr;
-  static constexpr bool kTiles = kernel_shape_of<Engine>().uses_tiles;
+  static constexpr bool kTiles = Engine::kUsesTiles;
 
   // Few enough that a task is claimed late, and enough to hide a trip to memory.
   static constexpr size_t kPrefetchStrips = 8;
@@ -67,8 +67,8 @@ class GemmWorker {
     const bool weights_stay = blocking.order == LoopOrder::kWeightsStay;
     // Unless a strip's sums are done at one go, all the task's strips need room for theirs.
     const bool waits = weights_stay && (unit > kPanelColumns || blocking.depth < weights_.depth());
-    sum_strips_ = waits ? std::max<size_t>(2, blocking.rows / kMr) : 2;
-    if (!is_partial()) sums_ = scratch_.take<Sum>(sum_strips_ * kMr * stride_ + kLanes);
+    sums_apart_ = waits ? kMr * stride_ : 0;
+    if (!is_partial()) sums_ = scratch_.take<Sum>((waits ? blocking.rows : kMr) * stride_ + kLanes);
     const bool expands = weights_.format == WeightFormat::kInt4;
     if (Engine::kStaged && expands)
       expanded_ = scratch_.take<std::byte>(blocking.depth * kPanelColumns);
@@ -86,7 +86,8 @@ class GemmWorker {
       blocking_.order == LoopOrder::kWeightsStay ? weights_stay(current)
                                                  : activations_stay(current);
     }
-    drain();
+    if constexpr (kTiles) overlap_.flush();
+    finish_backlog();
   }
 
  private:
@@ -109,9 +110,9 @@ class GemmWorker {
     return StreamsWeights<Engine> && x_.rows() <= kMr && blocking_.order == LoopOrder::kWeightsStay;
   }
 
-  // Those of one strip. The strips take the rooms in turn, as the last one's may be in the backlog.
-  Sum* sums_of(Range rows, Range columns, size_t turn) const {
-    if (!is_partial()) return sums_ + turn % sum_strips_ * kMr * stride_;
+  // Those of a task's strip.
+  Sum* sums_of(size_t strip, Range rows, Range columns) const {
+    if (!is_partial()) return sums_ + strip * sums_apart_;
     const size_t index = (columns.begin - columns_.begin) / unit_;
     return pass_.sums + (index * round_up(x_.rows(), kMr) + rows.begin) * stride_;
   }
@@ -145,13 +146,12 @@ class GemmWorker {
       if (strip == strips - late_strips) {
         next_ = task(queue_.take());
         if (next_) {
-          prefetcher_ =
-              WeightPrefetcher(stored(next_->columns.begin, 0), stored(next_->columns.end, 0),
-                               late_strips * panels * calls(depth));
+          overlap_.prefetcher = {stored(next_->columns.begin, 0), stored(next_->columns.end, 0),
+                                 late_strips * panels * calls(depth)};
         }
       }
       const Range rows = current.rows.piece(current.rows.begin + strip * kMr, kMr);
-      Sum* sums = sums_of(rows, current.columns, turn_++);
+      Sum* sums = sums_of(strip, rows, current.columns);
       for (size_t k = 0; k < depth.end; k += blocking_.depth) {
         for (size_t panel = 0; panel < panels; ++panel) {
           const size_t column = current.columns.begin + panel * kPanelColumns;
@@ -180,16 +180,14 @@ class GemmWorker {
         prefetch_after(current, column, inputs, depth, strips);
         for (size_t strip = 0; strip < strips; ++strip) {
           const Range rows = current.rows.piece(current.rows.begin + strip * kMr, kMr);
-          Sum* sums = sums_of(rows, unit, turn_ + strip);
+          Sum* sums = sums_of(strip, rows, unit);
           Sum* panel_sums = sums + (column - unit.begin);
           if (is_partial() && k == depth.begin && strip + 1 < strips)
             prefetch_sums(panel_sums + kMr * stride_);
-          if (sums == backlog_sums_) drain();
           multiply(rows, inputs, {stored(column, k), 0, strip == 0}, panel_sums);
           if (completes) finish(current, rows, unit, sums);
         }
       }
-      if (ends_unit) turn_ += strips;
     }
   }
 
@@ -203,8 +201,8 @@ class GemmWorker {
                   : inputs.end == depth.end ? stored(column + kPanelColumns, depth.begin)
                                             : stored(column, inputs.end);
     const std::byte* end = next_piece_ + (stored(0, blocking_.depth) - stored(0, 0));
-    prefetcher_ = WeightPrefetcher(next_piece_, std::min(end, stored(columns_.end, 0)),
-                                   strips * calls(inputs));
+    overlap_.prefetcher = {next_piece_, std::min(end, stored(columns_.end, 0)),
+                           strips * calls(inputs)};
   }
 
   static size_t staged_bytes(size_t inputs) {
@@ -228,7 +226,7 @@ class GemmWorker {
     for (size_t step = 0; step < steps; ++step) {
       expand_int4(piece.stored + step * kInt4StepBytes, 1, tiles + step * kStepBytes);
       // With one strip this takes longer than the multiplies, and memory must not wait for it.
-      if (x_.rows() <= kMr) prefetcher_();
+      if (x_.rows() <= kMr) overlap_.prefetcher();
     }
     return tiles;
   }
@@ -246,22 +244,15 @@ class GemmWorker {
         .sums = sums,
         .stride = stride_,
         .accumulate = inputs.begin > 0,
-        .panel_streams = blocking_.order == LoopOrder::kActivationsStay,
-        .strip_streams = kTiles && blocking_.order == LoopOrder::kWeightsStay && x_.rows() > kMr,
         .strip_plane_bytes = weights_.depth() / Encoding::kStepInputs * Engine::kStripStepBytes};
     if constexpr (StreamsWeights<Engine>) {
       if (streams()) return Engine::stream(block, weights_.format, next_piece_);
     }
-    if constexpr (Engine::kOverlapsEpilogue) {
-      WeightPrefetcher prefetcher = prefetcher_;  // These two stay in registers.
-      bool has_backlog = backlog_.rows.size() > 0;
-      Engine::micro_kernel(block, [&] {
-        prefetcher();
-        if (has_backlog) has_backlog = finish_some();
-      });
-      prefetcher_ = prefetcher;
+    if constexpr (kTiles) {
+      overlap_.multiply(block, backlog_.rows.size() * backlog_.columns.size(),
+                        [&] { finish_backlog(); });
     } else {
-      Engine::micro_kernel(block, prefetcher_);
+      Engine::micro_kernel(block, overlap_.prefetcher);
     }
   }
 
@@ -272,32 +263,21 @@ class GemmWorker {
     }
   }
 
-  // An engine with a unit of its own leaves the vector unit idle, so its epilogue waits to run
-  // between the next multiplies.
+  // The tiles leave the vector unit idle, so there an epilogue waits for the next block. It is done
+  // before that block's sums leave the tiles, which may thus take the place of these.
   void finish(const Task& current, Range rows, Range columns, Sum* sums) {
-    drain();
     const bool is_last = rows.end == current.rows.end;
     backlog_.rows_ahead = is_last ? current.rows.begin - rows.begin : kMr;
     backlog_.columns_ahead = is_last ? columns.size() : 0;
     backlog_.rows = rows;
     backlog_.columns = columns;
-    backlog_.data = backlog_sums_ = sums;
-    if constexpr (!Engine::kOverlapsEpilogue) drain();
+    backlog_.data = sums;
+    if constexpr (!kTiles) finish_backlog();
   }
 
-  void drain() {
-    if (backlog_.rows.size() > 0) epilogue_.finish(backlog_);
+  void finish_backlog() {
+    if (backlog_.rows.size() > 0) epilogue_.finish(backlog_, overlap_);
     backlog_.rows = {};
-  }
-
-  // Returns whether any are left.
-  bool finish_some() {
-    const Range all = backlog_.rows;
-    backlog_.rows = all.piece(all.begin, rows_at_once_);
-    epilogue_.finish(backlog_);
-    backlog_.rows = {backlog_.rows.end, all.end};
-    backlog_.data += rows_at_once_ * stride_;
-    return backlog_.rows.size() > 0;
   }
 
   const Operand& x_;
@@ -314,17 +294,14 @@ class GemmWorker {
 
   Scratch scratch_;
   Sum* sums_ = nullptr;
-  size_t sum_strips_;
-  size_t turn_ = 0;
+  size_t sums_apart_;  // from strip to strip
   std::byte* staged_ = nullptr;
   std::byte* expanded_ = nullptr;
   std::optional<Task> next_;
-  WeightPrefetcher prefetcher_;
+  Overlap<Sum> overlap_;
   const std::byte* next_piece_ = weights_.tiles;
   // Sums whose epilogue has yet to run.
   Sums<Sum> backlog_{{}, {}, nullptr, stride_, x_.scales(), weights_.column_scales};
-  Sum* backlog_sums_ = nullptr;
-  const size_t rows_at_once_ = epilogue_.rows_at_once();
 };
 
 template <GemmEngine Engine>
@@ -332,9 +309,7 @@ class GemmOf final : public Gemm {
  public:
   KernelShape shape() const override { return kernel_shape_of<Engine>(); }
 
-  bool takes_bf16_tiles() const override {
-    return shape().uses_tiles && std::is_same_v<typename Engine::Encoding, Bf16Encoding>;
-  }
+  bool takes_bf16_tiles() const override { return kTakesBf16Tiles<Engine>; }
 
   void encode(const Input& input, const Operand& x, const Executor& executor) const override {
     constexpr size_t kRunRows = 64;

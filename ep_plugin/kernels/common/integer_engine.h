@@ -69,7 +69,7 @@ template <class Encoding, size_t kMr, class Instruction, auto convert>
 struct IntegerEngine : EngineOf<Encoding, int32_t, kMr> {
   static constexpr size_t kPrefetchesPerStep = kPanelColumns / (2 * kLanes);
 
-  static void micro_kernel(const Block<int32_t>& block, WeightPrefetcher& prefetcher) {
+  static void micro_kernel(const Block<int32_t>& block, auto& prefetcher) {
     with_constant<kMr>(block.rows, [&](auto rows) {
       block.first_use ? multiply_rows<rows, true>(block, prefetcher)
                       : multiply_rows<rows, false>(block, prefetcher);
@@ -79,9 +79,9 @@ struct IntegerEngine : EngineOf<Encoding, int32_t, kMr> {
  private:
   template <size_t kCount, bool kFirstUse>
   static AMX_KERNEL void multiply_rows(const Block<int32_t>& shared_block,
-                                       WeightPrefetcher& shared_prefetcher) {
+                                       auto& shared_prefetcher) {
     const Block<int32_t> block = shared_block;  // These two stay in registers.
-    WeightPrefetcher prefetcher = shared_prefetcher;
+    auto prefetcher = shared_prefetcher;
     for (size_t column = 0; column < kPanelColumns; column += 2 * kLanes) {
       const auto weights = [&](size_t step, size_t word, size_t i) {
         return weights_at<convert, kFirstUse>(block, step, word, column + i * kLanes);

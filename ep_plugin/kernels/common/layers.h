@@ -101,11 +101,11 @@ class GroupRun {
 };
 
 // Each group reads the weights again, and the vector engines convert them again. The tiles are fast
-// enough to wait for that, unless they have many rows.
+// enough to wait for that unless they have many rows, or the model is narrow and its weights in L3.
 inline GroupSizes group_sizes(const LayersJob& job, const Kernels& kernels) {
   const PackedWeights& weights = job.layers.front().qkv.weights;
   if (kernels.gemm_for(weights.format, kSlabRows, kernels.pipes).shape().uses_tiles)
-    return {192, 512, kSlabRows};
+    return {192, std::clamp<size_t>(weights.inputs * 2 / 3, 256, 512), kSlabRows};
   return {96, 256, kSlabRows};
 }
 

@@ -21,21 +21,21 @@ class LinearEpilogue final : public EpilogueOf<LinearEpilogue> {
   LinearEpilogue(const LinearSpec& linear, Rows<const float> residual, Rows<float> out)
       : linear_(linear), residual_(residual), out_(out) {}
 
-  size_t rows_at_once() const override { return 8; }
-
   template <class Sum>
-  void finish_block(const Sums<Sum>& sums) const {
+  void finish_block(const Sums<Sum>& sums, Overlap<Sum>& overlap) const {
     const size_t size = std::min(sums.columns.end, out_.matrix.columns) - sums.columns.begin;
     if (linear_.activation == Activation::kNone) {
       return with_usual<kPanelColumns>(
-          size, [&](auto usual) { finish_with(sums, usual, [](Floats y) { return y; }); });
+          size, [&](auto usual) { finish_with(sums, overlap, usual, [](Floats y) { return y; }); });
     }
-    function_.apply<false>([&](const auto& activate) { finish_with(sums, size, activate); });
+    function_.apply<false>(
+        [&](const auto& activate) { finish_with(sums, overlap, size, activate); });
   }
 
  private:
   template <class Sum>
-  void finish_with(const Sums<Sum> sums, size_t size, const auto& activate) const {
+  void finish_with(const Sums<Sum>& sums, Overlap<Sum>& overlap, size_t size,
+                   const auto& activate) const {
     // Copies, which no store of a result can alias.
     const Rows<const float> residuals = residual_;
     const Rows<float> outs = out_;
@@ -50,7 +50,7 @@ class LinearEpilogue final : public EpilogueOf<LinearEpilogue> {
       const float* later_out = outs[later] + first + sums.columns_ahead;
       const auto finish = [&](const auto& plus_residual) {
         for_each_slot(size, [&](auto at) {
-          prefetch(later_out + at.index);
+          prefetch_to_write(later_out + at.index);
           const Floats y =
               bias != nullptr ? results.plus(at.index, at.load(bias)) : results[at.index];
           at.store(plus_residual(at, activate(y)), out);
@@ -67,6 +67,7 @@ class LinearEpilogue final : public EpilogueOf<LinearEpilogue> {
           return y + at.load(residual);
         });
       }
+      overlap.advance(size);
     }
   }
 

@@ -78,15 +78,17 @@ struct Moments {
   }
 };
 
+HWY_INLINE Floats normed(auto at, const float* x, const Norm& norm, const Moments& moments) {
+  const Floats unit = (at.load(x) - splat(moments.mean)) * splat(moments.factor);
+  const Floats gain = at.load(norm.gain);
+  return norm.bias != nullptr ? hn::MulAdd(unit, gain, at.load(norm.bias)) : unit * gain;
+}
+
 // Calls visit(slot, values) along the normed row.
 template <class Visit>
 inline void for_each_normed(const float* x, size_t size, const Norm norm, const Moments moments,
                             const Visit& visit) {
-  for_each_slot(size, [&](auto at) {
-    const Floats unit = (at.load(x) - splat(moments.mean)) * splat(moments.factor);
-    const Floats gain = at.load(norm.gain);
-    visit(at, norm.bias != nullptr ? hn::MulAdd(unit, gain, at.load(norm.bias)) : unit * gain);
-  });
+  for_each_slot(size, [&](auto at) { visit(at, normed(at, x, norm, moments)); });
 }
 
 }  // namespace amx::AMX_BACKEND

@@ -17,14 +17,12 @@ class HiddenEpilogue final : public EpilogueOf<HiddenEpilogue> {
     return (up_.weights.gated && buffer_.data == nullptr ? 2 : 1) * kPanelColumns;
   }
 
-  size_t rows_at_once() const override { return 4; }
-
   template <class Sum>
-  void finish_block(const Sums<Sum>& sums) const {
+  void finish_block(const Sums<Sum>& sums, Overlap<Sum>& overlap) const {
     if constexpr (std::is_same_v<Sum, float>) {
-      if (buffer_.data == nullptr) return choose_function<true>(sums);
+      if (buffer_.data == nullptr) return choose_function<true>(sums, overlap);
     }
-    choose_function<false>(sums);
+    choose_function<false>(sums, overlap);
   }
 
  private:
@@ -34,15 +32,15 @@ class HiddenEpilogue final : public EpilogueOf<HiddenEpilogue> {
   }
 
   template <bool kToTiles, class Sum>
-  void choose_function(const Sums<Sum>& sums) const {
+  void choose_function(const Sums<Sum>& sums, Overlap<Sum>& overlap) const {
     function_.apply<kToTiles>([&](const auto& activate) {
-      up_.weights.gated ? finish_with<kToTiles, true>(sums, activate)
-                        : finish_with<kToTiles, false>(sums, activate);
+      up_.weights.gated ? finish_with<kToTiles, true>(sums, overlap, activate)
+                        : finish_with<kToTiles, false>(sums, overlap, activate);
     });
   }
 
   template <bool kToTiles, bool kGated, class Sum>
-  void finish_with(const Sums<Sum> sums, const auto& activate) const {
+  void finish_with(const Sums<Sum>& sums, Overlap<Sum>& overlap, const auto& activate) const {
     const Range channels = channels_of(sums.columns);
     const size_t ahead = channels.begin + sums.columns_ahead / (kGated ? 2 : 1);
     const float* bias = up_.bias != nullptr ? up_.bias + channels.begin : nullptr;
@@ -63,9 +61,10 @@ class HiddenEpilogue final : public EpilogueOf<HiddenEpilogue> {
       const auto finish = [&](auto size) {
         for (size_t row = sums.rows.begin; row < sums.rows.end;
              ++row, to += kTileRowBytes, later += kTileRowBytes) {
-          prefetch(later);
+          prefetch_to_write(later);
           store_tile_rows(
               size, [&](auto at) { return channel(row, at) * at.load(input_scales); }, to);
+          overlap.advance(kGated ? 2 * size : size);
         }
       };
       with_usual<kPanelColumns>(channels.size(), finish);
@@ -75,9 +74,10 @@ class HiddenEpilogue final : public EpilogueOf<HiddenEpilogue> {
         const float* later = buffer[row + sums.rows_ahead] + ahead;
         float* out = buffer[row] + channels.begin;
         for_each_slot(channels.size(), [&](auto at) {
-          prefetch(later + at.index);
+          prefetch_to_write(later + at.index);
           at.store(channel(row, at), out);
         });
+        overlap.advance(sums.columns.size());
       }
     }
   }

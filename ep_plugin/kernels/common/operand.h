@@ -6,6 +6,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/common/encodings.h"
+#include "kernels/common/overlap.h"
 #include "kernels/scratch.h"
 
 namespace amx::AMX_BACKEND {
@@ -57,11 +58,8 @@ struct Sums {
 // It gets every result once, while that is in the cache, and may overwrite the sums.
 class Epilogue {
  public:
-  // On the tiles it runs in pieces, between two steps of the next block. These rows take about as
-  // long as a step.
-  virtual size_t rows_at_once() const = 0;
-  virtual void finish(const Sums<float>& sums) const = 0;
-  virtual void finish(const Sums<int32_t>& sums) const = 0;
+  virtual void finish(const Sums<float>& sums, Overlap<float>& overlap) const = 0;
+  virtual void finish(const Sums<int32_t>& sums, Overlap<int32_t>& overlap) const = 0;
 
  protected:
   ~Epilogue() = default;
@@ -71,8 +69,13 @@ class Epilogue {
 template <class Self>
 class EpilogueOf : public Epilogue {
  public:
-  AMX_KERNEL void finish(const Sums<float>& sums) const final { self().finish_block(sums); }
-  AMX_KERNEL void finish(const Sums<int32_t>& sums) const final { self().finish_block(sums); }
+  // The block is copied, so that no store of a result can alias it.
+  AMX_KERNEL void finish(const Sums<float>& sums, Overlap<float>& overlap) const final {
+    self().finish_block(Sums<float>(sums), overlap);
+  }
+  AMX_KERNEL void finish(const Sums<int32_t>& sums, Overlap<int32_t>& overlap) const final {
+    self().finish_block(Sums<int32_t>(sums), overlap);
+  }
 
  private:
   friend Self;
@@ -162,11 +165,11 @@ class Operand {
 };
 
 // Writes value(slot) for `size` inputs of a row, and zeros to the end of their last step.
-template <class Value>
+template <bool kAnyNan = false, class Value>
 inline void store_tile_rows(size_t size, const Value& value, std::byte* tile_row) {
   constexpr size_t kInputs = Bf16Encoding::kStepInputs;
   for_each_pair(size, round_up(size, kInputs), value, [=](size_t i, Floats first, Floats second) {
-    store_bytes(round_to_bf16<false>(first, second),
+    store_bytes(round_to_bf16<kAnyNan>(first, second),
                 tile_row + i / kInputs * kStepBytes + i % kInputs * sizeof(uint16_t));
   });
 }

@@ -22,23 +22,22 @@ class HeadEpilogue final : public EpilogueOf<HeadEpilogue> {
   HeadEpilogue(const QkvSpec& qkv, Range columns, Rows<const float> rotary, const QkvOutput& output)
       : qkv_(qkv), columns_(columns), rotary_(rotary), output_(output) {}
 
-  size_t rows_at_once() const override { return qkv_.heads.size <= kPanelColumns ? 8 : 4; }
-
   template <class Sum>
-  void finish_block(const Sums<Sum> sums) const {
+  void finish_block(const Sums<Sum>& sums, Overlap<Sum>& overlap) const {
     const auto size = static_cast<uint32_t>(qkv_.heads.size);
     auto column = static_cast<uint32_t>(std::max(columns_.begin, sums.columns.begin));
     const size_t heads_ahead = sums.columns_ahead > 0 ? sums.columns_ahead / size : 0;
     for (size_t head = column / size; column < std::min(columns_.end, sums.columns.end);
          column += size, ++head) {
-      with_usual<kPanelColumns>(size,
-                                [&](auto usual) { finish_head(sums, head, usual, heads_ahead); });
+      with_usual<kPanelColumns>(
+          size, [&](auto usual) { finish_head(sums, overlap, head, usual, heads_ahead); });
     }
   }
 
  private:
   template <class Sum>
-  void finish_head(const Sums<Sum>& sums, size_t head, size_t size, size_t heads_ahead) const {
+  void finish_head(const Sums<Sum>& sums, Overlap<Sum>& overlap, size_t head, size_t size,
+                   size_t heads_ahead) const {
     // Copies, which no store of a result can alias.
     const HeadArray array = array_of(head);
     const HeadArray later = array_of(head + heads_ahead);
@@ -55,28 +54,32 @@ class HeadEpilogue final : public EpilogueOf<HeadEpilogue> {
         return bias != nullptr ? results.plus(index, at.load(bias)) : results[index];
       };
     };
-    const auto put = [&](const auto& value_of) {
+    const auto put = [&](size_t results, const auto& value_of) {
       for (size_t row = sums.rows.begin; row < sums.rows.end; ++row) {
         const auto value = value_of(row);
         std::byte* to = array.at(row, 0);
-        prefetch(later.at(row + sums.rows_ahead, 0),
-                 size * (array.is_bf16 ? sizeof(uint16_t) : sizeof(float)));
+        prefetch_to_write(later.at(row + sums.rows_ahead, 0),
+                          size * (array.is_bf16 ? sizeof(uint16_t) : sizeof(float)));
         if (array.is_bf16) {
           store_bf16_head<false>(size, [&](auto at) { return value(at) * factor; }, to);
         } else {
           for_each_slot(size, [&](auto at) { at.store(value(at), reinterpret_cast<float*>(to)); });
         }
+        overlap.advance(results);
       }
     };
-    if (!norm.is_given() && !rotary.is_given()) return put(biased);
+    if (!norm.is_given() && !rotary.is_given()) return put(size, biased);
 
     const auto place_of = [&](size_t row) {
       return reinterpret_cast<float*>(sums[row].sums + offset);
     };
-    for (size_t row = sums.rows.begin; row < sums.rows.end; ++row)
+    for (size_t row = sums.rows.begin; row < sums.rows.end; ++row) {
       norm_and_rotate(biased(row), size, norm, rotary.is_given() ? rotary[row] : nullptr,
                       place_of(row));
-    put([&](size_t row) { return [from = place_of(row)](auto at) { return at.load(from); }; });
+      overlap.advance(size - size / 4);
+    }
+    put(size / 4,
+        [&](size_t row) { return [from = place_of(row)](auto at) { return at.load(from); }; });
   }
 
   bool is_key(size_t head) const { return head < qkv_.heads.queries + qkv_.heads.keys; }

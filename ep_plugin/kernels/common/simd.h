@@ -52,6 +52,17 @@ HWY_INLINE void prefetch(const T* from, size_t count) {
   for (size_t i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(from + i);
 }
 
+// Where the back end has an instruction for it, this also takes the line from another core.
+HWY_INLINE void prefetch_to_write(const void* line) {
+  __builtin_prefetch(line, 1, 2);
+  asm volatile("");
+}
+
+template <class T>
+HWY_INLINE void prefetch_to_write(const T* from, size_t count) {
+  for (size_t i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch_to_write(from + i);
+}
+
 // Raw bytes as the lanes of `tag`, and back.
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_as(Tag tag, const std::byte* from) {

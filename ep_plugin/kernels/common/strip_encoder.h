@@ -12,9 +12,10 @@ namespace amx::AMX_BACKEND {
 // Each row's norm is a long chain of dependent steps, so a few rows take each step side by side.
 inline constexpr size_t kRowsAtOnce = 4;
 
-// Does to some rows what packing did to the weights, in reverse.
-inline AMX_KERNEL void prepare_rows(const Input& shared_input, Range rows,
-                                    const PackedWeights& weights, Matrix<float> out) {
+// Does to some rows what packing did to the weights, in reverse, but for the rotation. Calls
+// write(row, value), where value(slot) gives the row's inputs.
+inline void scale_rows(const Input& shared_input, Range rows, const PackedWeights& weights,
+                       const auto& write) {
   const Input input = shared_input;  // A copy, which no store can alias.
   const size_t inputs = weights.inputs;
   const float* input_scales = weights.input_scales;
@@ -26,25 +27,49 @@ inline AMX_KERNEL void prepare_rows(const Input& shared_input, Range rows,
 
   for (size_t row = rows.begin; row < rows.end; ++row) {
     const float* x = input.x[row];
-    const float* later = input.x[std::min(row + out.rows, input.x.count - 1)];
-    float* values = out[row - rows.begin];
-    const auto put = [=](auto at, Floats value) {
-      prefetch(later + at.index);
-      at.store(value * at.load(input_scales), values);
+    const float* later = input.x[std::min(row + rows.size(), input.x.count - 1)];
+    float* kept = input.normed.is_given() ? input.normed[row] : nullptr;
+    const auto scaled = [=](auto at, Floats value) {
+      kept == x ? prefetch_to_write(later + at.index) : prefetch(later + at.index);
+      return value * at.load(input_scales);
     };
     if (!input.norm.is_given()) {
-      for_each_slot(inputs, [&](auto at) { put(at, at.load(x)); });
+      write(row, [=](auto at) { return scaled(at, at.load(x)); });
     } else {
-      float* normed = input.normed.is_given() ? input.normed[row] : nullptr;
-      for_each_normed(x, inputs, input.norm, moments[row - rows.begin], [&](auto at, Floats value) {
-        if (normed != nullptr) at.store(value, normed);
-        put(at, value);
+      write(row, [=, norm = input.norm, moments = moments[row - rows.begin]](auto at) {
+        const Floats value = normed(at, x, norm, moments);
+        if (kept != nullptr) at.store(value, kept);
+        return scaled(at, value);
       });
     }
-    if (inputs < out.columns) std::fill(values + inputs, values + out.columns, 0.0F);
-    if (weights.is_rotated()) rotate(values, out.columns);
   }
 }
+
+inline AMX_KERNEL void prepare_rows(const Input& input, Range rows, const PackedWeights& weights,
+                                    Matrix<float> out) {
+  const size_t inputs = weights.inputs;
+  scale_rows(input, rows, weights, [&](size_t row, const auto& value) {
+    float* values = out[row - rows.begin];
+    for_each_slot(inputs, [&](auto at) { at.store(value(at), values); });
+    if (inputs < out.columns) std::fill(values + inputs, values + out.columns, 0.0F);
+    if (weights.is_rotated()) rotate(values, out.columns);
+  });
+}
+
+// Tiles of bf16 need no scale for a row, so they are written as the row is normed.
+inline AMX_KERNEL void encode_tile_rows(const Input& input, Range rows, const Operand& x) {
+  const size_t inputs = x.weights().inputs;
+  scale_rows(input, rows, x.weights(), [&](size_t row, const auto& value) {
+    std::byte* to = x.tile_row(row, 0);
+    for (size_t step = 0; step < x.weights().steps(); ++step)
+      prefetch_to_write(to + step * kStepBytes + 2 * kTileRowBytes);  // two rows on
+    store_tile_rows<true>(inputs, value, to);
+  });
+}
+
+template <GemmEngine Engine>
+inline constexpr bool kTakesBf16Tiles =
+    Engine::kUsesTiles && std::is_same_v<typename Engine::Encoding, Bf16Encoding>;
 
 template <GemmEngine Engine>
 void encode_strips(const Input& input, const Operand& x, Range strips) {
@@ -63,6 +88,10 @@ void encode_strips(const Input& input, const Operand& x, Range strips) {
     std::byte* encoded = ArrangesStrips<Engine> ? plain : x.strip(strip);
     for (size_t first = rows.begin; first < rows.end; first += at_once) {
       const Range some = rows.piece(first, at_once);
+      if constexpr (kTakesBf16Tiles<Engine>) {
+        encode_tile_rows(input, some, x);
+        continue;
+      }
       prepare_rows(input, some, x.weights(), values);
       for (size_t row = first; row < some.end; ++row) {
         x.scales()[row] = Encoding::encode(values[row - first], depth,

@@ -37,9 +37,9 @@ struct AttentionOutput {
 
   void prefetch(Query query, size_t size) const {
     const size_t first = query.head * size;
-    if (!operand) return AMX_BACKEND::prefetch(rows[query.row] + first, size);
+    if (!operand) return prefetch_to_write(rows[query.row] + first, size);
     for (size_t i = first; i < first + size; i += PageLayout::kStepChannels)
-      AMX_BACKEND::prefetch(operand->tile_row(query.row, i));
+      prefetch_to_write(operand->tile_row(query.row, i));
   }
 };
 

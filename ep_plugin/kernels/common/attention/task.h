@@ -17,10 +17,8 @@ namespace amx::AMX_BACKEND {
 template <AttentionEngine Engine>
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): each member is made from those above it
 class AttentionTask {
-  // So many queries meet each block of keys in turn, while that is in the cache.
-  static constexpr size_t kBatch = 96;
   static constexpr size_t kMr = Engine::kMr;
-  static_assert(kBatch % kMr == 0 && kMr % 2 == 0);
+  static_assert(kMr % 2 == 0);
 
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
   // Finite, since a window can hide a whole block from a query, and kHidden - kHidden is NaN.
@@ -35,7 +33,8 @@ class AttentionTask {
         queries_(queries),
         reach_{round_down(head.path.visible_to(queries.front().token).begin, kPageTokens),
                head.path.visible_to(queries.back().token).end},
-        most_(round_up(std::min(queries.size(), kBatch), kMr)),
+        batch_size_(batch_size(ceil_div(reach_.size(), kPageTokens) * head.layout().bytes())),
+        most_(round_up(std::min(queries.size(), batch_size_), kMr)),
         channels_(head.layout().channels()),
         engine_(scratch_, head, most_, engine_arguments...),
         pages_(scratch_.take<const std::byte*>(ceil_div(reach_.size(), kPageTokens))),
@@ -48,7 +47,7 @@ class AttentionTask {
       to_stage += page_at(first) == nullptr ? 1 : 0;
     }
     // A single batch meets each page once, so its pages take turns in a room that stays in cache.
-    const size_t rooms = queries.size() <= kBatch ? std::min(to_stage, kBlockPages) : to_stage;
+    const size_t rooms = queries.size() <= batch_size_ ? std::min(to_stage, kBlockPages) : to_stage;
     rooms_ = {scratch_.take<std::byte>(rooms * engine_.page_bytes()), rooms, engine_.page_bytes()};
     if (!job_.spec.relative.buckets.empty())
       relative_.emplace(scratch_, head, queries, reach_, most_);
@@ -57,8 +56,9 @@ class AttentionTask {
   // Returns the queries that the engine has declined.
   std::vector<Query> run() {
     std::vector<Query> declined;
-    for (size_t first = 0; first < queries_.size(); first += kBatch) {
-      const size_t count = take_queries(Range{0, queries_.size()}.piece(first, kBatch), declined);
+    for (size_t first = 0; first < queries_.size(); first += batch_size_) {
+      const size_t count =
+          take_queries(Range{0, queries_.size()}.piece(first, batch_size_), declined);
       if (count == 0) continue;
       const Range batch{0, round_up(count, 2)};
       for (size_t block = round_down(visible_[0].begin, kKeyBlock); block < visible_[count - 1].end;
@@ -72,6 +72,16 @@ class AttentionTask {
   }
 
  private:
+  // So many queries meet each block of keys in turn, while that is in the cache.
+  static size_t batch_size([[maybe_unused]] size_t page_bytes) {
+    constexpr size_t kWholeStrips = 96;
+    static_assert(kWholeStrips % kMr == 0);
+    if constexpr (requires { Engine::kStreamedPageBytes; }) {
+      if (page_bytes <= Engine::kStreamedPageBytes) return kMr;
+    }
+    return kWholeStrips;
+  }
+
   const std::byte*& page_at(size_t first) const {
     return pages_[(first - reach_.begin) / kPageTokens];
   }
@@ -204,6 +214,7 @@ class AttentionTask {
   const Attending& job_;
   const std::span<const Query> queries_;
   const Range reach_;  // the part of the path that any query sees
+  const size_t batch_size_;
   const size_t most_;
   const size_t channels_;
 
