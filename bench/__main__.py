@@ -24,6 +24,7 @@ MODULES = {
     "labels": "library.labels",
     "answers": "library.answers",
     "chunks": "library.chunks",
+    "retrieval": "library.retrieval",
     "files": "library.files",
     "footprint": "library.footprint",
     "dropin": "integration.dropin",

@@ -165,6 +165,7 @@ OUTPUT_SHAPES: dict[str, Callable[[Operands], Sequence[Dims]]] = {
     "RmsNorm": _like("x"),
     "LayerNorm": _like("x"),
     "Head": lambda node: [[node.rows("x"), node.rows("weights")]],
+    "SparseHead": lambda node: [[node.rows("rows"), None]],
     "SumTokens": lambda node: [[node.rows("rows"), node.width("x")]],
     "UnpackTokens": lambda node: [[node.rows("rows"), node.width("rows"), node.width("x")]],
 }

@@ -18,6 +18,7 @@ from .fusion.last_layer import pool_last_layer
 from .fusion.layers import stack_layers
 from .fusion.mlp import fuse_mlp
 from .fusion.residual import fuse_residual
+from .fusion.sparse_head import fuse_sparse_head
 from .inputs import Image, Text
 from .operators import OPSET, register_schemas
 from .preparation.prepare import prepare
@@ -33,6 +34,8 @@ from .unpadding.packing import remove_padding
 from .weight_packing import check_format, layer_starts, pack_weights
 
 DEFAULT_MAX_LENGTH = 32_768
+
+_AS_WIDE_AS_THEIR_WEIGHTS = ("Embedding", "Linear", "Mlp", "SparseHead")
 
 
 def fuse(
@@ -74,6 +77,7 @@ def fuse(
 
     pooling = remove_padding(model, probe, attention, prefix, pad_id)
 
+    fuse_sparse_head(model, probe)
     fuse_head(model, probe, keep_vocabulary)
     fuse_mlp(model)
     fuse_residual(model)
@@ -160,7 +164,7 @@ def _infer_shapes(
     for node in graph:
         for value in node.outputs:
             # Packed weights do not show their width.
-            is_gemm = node.domain == DOMAIN and node.op_type in ("Embedding", "Linear", "Mlp")
+            is_gemm = node.domain == DOMAIN and node.op_type in _AS_WIDE_AS_THEIR_WEIGHTS
             value.shape = ir.Shape([None, dims(value)[-1]]) if is_gemm else None
     register_schemas()
     common.ShapeInferencePass(check_type=False, data_prop=False)(model)

@@ -4,7 +4,6 @@ Each engine reads the same paragraphs, and is compared after every token with tr
 """
 
 import argparse
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from bench.generation.models import CHAT, CHAT_MODEL, LanguageModels, weight_byt
 from bench.harness.machine import cpu_name
 from bench.harness.processes import in_new_process
 from bench.harness.tables import print_table
+from bench.inputs.workloads import read_paragraphs
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.running.scores import Floats
 
@@ -37,13 +37,6 @@ def entries(models: LanguageModels) -> dict[str, Entry]:
         "llama.cpp, Q8_0": (LlamaCpp, models.gguf_folder("Q8_0")),
         "llama.cpp, BF16": (LlamaCpp, models.gguf_folder("BF16")),
     }
-
-
-def read_paragraphs(path: Path, count: int) -> list[str]:
-    """Evenly spaced through a file in SQuAD's format."""
-    articles = json.loads(path.read_text())["data"]
-    paragraphs = [each["context"] for article in articles for each in article["paragraphs"]]
-    return paragraphs[:: max(1, len(paragraphs) // count)][:count]
 
 
 def log_softmax(logits: Floats) -> Floats:

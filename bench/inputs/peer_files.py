@@ -11,14 +11,17 @@ from onnxruntime_ep_amx.messages import log
 
 def optimize_transformer(folder: Path, checkpoint: Path) -> None:
     """ONNX Runtime's optimizer, with every fusion that keeps the results."""
-    from onnxruntime.transformers.optimizer import optimize_model
-
     from bench.inputs import torch_models
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         traced = Path(scratch, "traced.onnx")
-        config = torch_models.write_traced_graph(traced, checkpoint)
-        model = optimize_model(str(traced), "bert", config.num_attention_heads, config.hidden_size)
+        optimize_traced(folder, traced, torch_models.write_traced_graph(traced, checkpoint))
+
+
+def optimize_traced(folder: Path, traced: Path, config: Any) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = optimize_model(str(traced), "bert", config.num_attention_heads, config.hidden_size)
     fused = {name: n for name, n in model.get_fused_operator_statistics().items() if n}
     log.info(f"ONNX Runtime's optimizer fused {fused}")
     model.save_model_to_file(str(folder / "model.onnx"))

@@ -157,13 +157,13 @@ def write_graph(folder: Path, checkpoint: Path, opset: int) -> None:
 
 
 class _TokenStates(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, inputs: Sequence[str]) -> None:
+    def __init__(self, model: torch.nn.Module, inputs: Sequence[str], output: str) -> None:
         super().__init__()
-        self.model, self.inputs = model, inputs
+        self.model, self.inputs, self.output = model, inputs, output
         self.eval()
 
     def forward(self, *values: torch.Tensor) -> Any:
-        return self.model(**dict(zip(self.inputs, values, strict=True))).last_hidden_state
+        return self.model(**dict(zip(self.inputs, values, strict=True)))[self.output]
 
 
 def write_traced_graph(graph: Path, checkpoint: Path) -> Any:
@@ -172,18 +172,22 @@ def write_traced_graph(graph: Path, checkpoint: Path) -> Any:
     That takes the TorchScript exporter, eager attention and, where there are any, token types.
     """
     model = Embedder(checkpoint, attention="eager").model
+    trace(graph, model, "last_hidden_state")
+    return model.config
+
+
+def trace(graph: Path, model: Any, output: str) -> None:
     ids, mask = example_inputs()
     inputs = {"input_ids": ids, "attention_mask": mask}
     if hasattr(model.config, "type_vocab_size"):
         inputs["token_type_ids"] = torch.zeros_like(ids)
     torch.onnx.export(
-        _TokenStates(model, list(inputs)),
+        _TokenStates(model, list(inputs), output),
         tuple(inputs.values()),
         graph,
         input_names=list(inputs),
-        output_names=["last_hidden_state"],
+        output_names=[output],
         dynamic_axes={name: {0: "batch", 1: "tokens"} for name in inputs},
         opset_version=17,
         dynamo=False,
     )
-    return model.config

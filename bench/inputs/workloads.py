@@ -1,6 +1,7 @@
 """The calls that are timed. Their shapes are fixed, and their tokens are new each time."""
 
 import csv
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,13 @@ def read_questions(path: Path) -> list[str]:
     if not texts:
         raise SystemExit(f"{path} has no texts in a column named text.")
     return texts
+
+
+def read_paragraphs(path: Path, count: int) -> list[str]:
+    """Evenly spaced through a file in SQuAD's format."""
+    articles = json.loads(path.read_text())["data"]
+    paragraphs = [each["context"] for article in articles for each in article["paragraphs"]]
+    return paragraphs[:: max(1, len(paragraphs) // count)][:count]
 
 
 @dataclass(frozen=True)

@@ -165,6 +165,19 @@ struct SumTokensJob {
   Matrix<float> out;
 };
 
+enum class SparsePooling : uint8_t { kMax, kSum };
+
+// Pools log(1 + relu(x @ weights.T + bias)) over each text's tokens.
+struct SparseHeadJob {
+  Matrix<const float> x;
+  Matrix<const int64_t> rows;  // of x, or -1
+  PackedWeights weights;
+  const float* bias = nullptr;
+  SparsePooling pooling = SparsePooling::kMax;
+  size_t logarithms = 1;  // How often log(1 + x) is taken.
+  Matrix<float> out;
+};
+
 struct Context {
   const Executor& executor;
   const Tuning& tuning;
@@ -183,6 +196,7 @@ class Backend {
   virtual void run(const NormJob& job, const Context& context) const = 0;
   virtual void run(const SumTokensJob& job, const Context& context) const = 0;
   virtual void run(const HeadJob& job, const Context& context) const = 0;
+  virtual void run(const SparseHeadJob& job, const Context& context) const = 0;
 
   virtual KernelShape kernel_shape(WeightFormat format, size_t rows) const = 0;
 

@@ -12,6 +12,7 @@
 #include "ops/pack_tokens.h"
 #include "ops/qkv_projection.h"
 #include "ops/rotary_table.h"
+#include "ops/sparse_head.h"
 #include "ops/sum_tokens.h"
 #include "ops/unpack_tokens.h"
 
@@ -21,9 +22,9 @@ namespace amx {
 template <class Visit>
 void for_each_operator(const Visit& visit) {
   const auto each = [&]<class... Ops> { (visit.template operator()<Ops>(), ...); };
-  each.template
-  operator()<CheckVersion, PackTokens, Embedding, RotaryTable, Layers, QkvProjection, Attention,
-             Linear, Mlp, GatedMlp, RmsNorm, LayerNorm, Head, SumTokens, UnpackTokens>();
+  each.template operator()<CheckVersion, PackTokens, Embedding, RotaryTable, Layers, QkvProjection,
+                           Attention, Linear, Mlp, GatedMlp, RmsNorm, LayerNorm, Head, SparseHead,
+                           SumTokens, UnpackTokens>();
 }
 
 }  // namespace amx

@@ -123,6 +123,16 @@ def test_sum_tokens(case):
     case.check(case.op("SumTokens", x, rows, case.noise(4, 70)), within=FP32_TOLERANCE)
 
 
+@pytest.mark.parametrize(("pooling", "logarithms"), [("max", 1), ("sum", 2)])
+def test_sparse_head(case, pooling, logarithms):
+    feeds = ragged()
+    rows = case.pack(feeds, pooling="none")[3]
+    x = case.noise(int(feeds["attention_mask"].sum()), HIDDEN)
+    head = case.weights(FFN, HIDDEN), case.weights(FFN)
+    y = case.op("SparseHead", x, rows, *head, pooling=pooling, logarithms=logarithms)
+    case.check(y, within=PRODUCT["bf16"])
+
+
 def test_unpack_tokens(case):
     feeds = ragged()
     rows = case.pack(feeds, pooling="none")[3]

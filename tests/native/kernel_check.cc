@@ -10,6 +10,7 @@
 #include "draws.h"
 #include "layers_check.h"
 #include "reference.h"
+#include "sparse_head_check.h"
 
 namespace amx::check {
 namespace {
@@ -195,6 +196,7 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"RMSNorm", check_rms_norm},
     {"LayerNorm", check_layer_norm},
     {"head", check_head},
+    {"sparse head", check_sparse_head},
     {"token sums", check_sum_tokens}};
 
 size_t count_failures(const Isa& isa, unsigned seeds) {

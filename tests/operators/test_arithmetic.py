@@ -292,6 +292,18 @@ def test_sum_tokens(isa, rng, tokens, width, batch, length):
     assert_close(y, terms.sum(1), NOISE["fp32"])
 
 
+@pytest.mark.parametrize("pooling", ["max", "sum"])
+def test_sparse_head_shows_a_nan_in_its_own_text_alone(isa, pooling):
+    rng = np.random.default_rng(0)
+    x, w, rows = uniform(rng, 39, 70), matrix(rng, 45, 70), np.arange(39).reshape(3, 13)
+    x[17, 3] = np.nan
+    inputs = {"x": x, "rows": rows, "weights": pack(w)}
+    y = run_node("SparseHead", inputs, pooling=pooling, logarithms=1)
+    terms = np.log1p((np.float64(x) @ w.T).clip(min=0))[rows[::2]]
+    assert_close(y[::2], getattr(terms, pooling)(1), NOISE["bf16"])
+    assert not np.isfinite(y[1]).any()
+
+
 @seeded(20)
 @given(generators, sizes(70), sizes(300))
 def test_rms_norm(isa, rng, tokens, width):

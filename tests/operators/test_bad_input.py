@@ -68,6 +68,11 @@ def valid(op_type):
             {"activation": "gelu", "epsilon": 1e-6},
         ),
         "LayerNorm": ({"x": x, "gain": gain, "bias": gain}, {"epsilon": 1e-6}),
+        "SparseHead": (
+            {"x": x, "rows": np.int64([[0, -1], [2, 4]])}
+            | {"weights": pack(floats(7, 20)), "bias": floats(7)},
+            {"pooling": "max", "logarithms": 1},
+        ),
         "SumTokens": ({"x": x, "rows": np.int64([[0, -1], [2, 4]]), "weights": floats(2, 2)}, {}),
         "RmsNorm": ({"x": x, "gain": gain}, {"epsilon": 1e-6}),
         "Head": ({"x": x, "weights": floats(3, 20), "bias": floats(3)}, {}),
@@ -99,6 +104,7 @@ FREE_AXES = {
     "GatedMlp": [("x", 0)],
     "Mlp": [],
     "LayerNorm": [("x", 0)],
+    "SparseHead": [("rows", 0), ("rows", 1)],
     "SumTokens": [("x", 1)],
     "RmsNorm": [("x", 0)],
     "Head": [("x", 0)],
@@ -128,6 +134,14 @@ def test_no_tokens_give_no_rows(isa, op_type):
     inputs, attributes = valid(op_type)
     emptied = {name: inputs[name][:0] for name in ("x", "residual") if name in inputs}
     assert len(run_node(op_type, inputs | emptied, **attributes)) == 0
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0), (2, 3)])
+def test_a_text_without_tokens_is_an_empty_sparse_vector(isa, shape):
+    inputs, attributes = valid("SparseHead")
+    emptied = {"x": inputs["x"][:0], "rows": np.full(shape, -1)}
+    y = run_node("SparseHead", inputs | emptied, **attributes)
+    assert_array_equal(y, np.zeros((shape[0], 7), "f"), strict=True)
 
 
 @pytest.mark.parametrize("tokens", [5, 0])
@@ -170,6 +184,8 @@ def test_a_mark_is_a_one_at_an_attended_token(marks):
         ("Attention", "plan", -6, -2, "the plan is damaged"),
         ("Attention", "plan", -1, 3, "the plan is damaged"),
         ("Attention", "plan", -1, 2**24, "the plan is damaged"),
+        ("SparseHead", "rows", (1, 1), 5, "rows holds 5"),
+        ("SparseHead", "rows", (0, 1), -2, "rows holds -2"),
         ("UnpackTokens", "rows", (0, 0), 5, "rows holds 5"),
         ("UnpackTokens", "rows", (0, 0), -2, "rows holds -2"),
     ],
@@ -232,6 +248,7 @@ def test_padding_that_is_computed_is_checked():
     ("op_type", "name"),
     [
         ("Linear", "weights"),
+        ("SparseHead", "weights"),
         ("QkvProjection", "weights"),
         ("GatedMlp", "gate_up"),
         ("GatedMlp", "down"),
@@ -338,6 +355,10 @@ def test_relative_positions_that_do_not_fit(changes, cause):
         ("PackTokens", {"causal": 0, "prefix": [1]}, "a prefix needs rows that share"),
         ("PackTokens", {"more_outputs": ["cells"]}, "cells needs share = 0"),
         ("Attention", {"window": 0}, "window is 0"),
+        ("SparseHead", {"pooling": "mean"}, "must be max or sum"),
+        ("SparseHead", {"logarithms": 0}, "logarithms is 0"),
+        ("SparseHead", {"logarithms": 3}, "must be 1 or 2"),
+        ("SparseHead", {"logarithms": None}, "logarithms is missing"),
         ("Mlp", {"activation": "mish"}, "not 'mish'"),
         ("Mlp", {"epsilon": None}, "gain needs the attribute epsilon"),
     ],

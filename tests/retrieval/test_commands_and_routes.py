@@ -59,6 +59,13 @@ def test_a_job_writes_every_number(cli, table, routed, colbert, output):
     assert_same(written(colbert, "--prompt-name", "query", name="embeddings"), queries)
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
+def test_a_job_writes_a_sparse_vector_that_is_empty(cli, routed, output):
+    Path("in.txt").write_text("good\n\u200b\n")  # The tokenizer drops a space of no width.
+    cli("embed", routed, "--input", "in.txt", "-o", output, "--prompt-name", "query")
+    assert [len(cell) for cell in column(output, "values")] == [1, 0]
+
+
 def test_a_job_reranks_each_row_against_its_own_query(cli, table, colbert):
     reranker = pickle.loads(pickle.dumps(amx.Reranker(colbert)))
     cli("rerank", colbert, "--input", table, "--column", "text", "-o", "out.parquet")

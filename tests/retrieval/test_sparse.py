@@ -4,6 +4,8 @@ import json
 import shutil
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 import sentence_transformers as st
 import torch
@@ -13,9 +15,13 @@ from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx.messages import AmxError
+from onnxruntime_ep_amx.stored.onnx_files import load_model
+from tests.graph_passes.test_look_alikes import Editor
 from tests.support.checkpoints import edit_config
 from tests.support.declaring import HIDDEN
 from tests.support.families import FAMILIES
+from tests.support.graphs import fuse_unpacked, interpret
+from tests.support.reference import FP32_TOLERANCE, relative_error
 from tests.support.retrievers import PIECES, TEXTS, make_encoder, save_routed, saved, splade_modules
 from tests.tasks.hub import serving
 
@@ -115,6 +121,31 @@ def test_a_fused_model(pooling, masked, tmp_path):
     checkpoint = saved(st.SparseEncoder, tmp_path / "model", splade_modules(masked, *pooling))
     folder = amx.export_model(checkpoint, tmp_path / "fused")
     assert_agrees(folder, checkpoint, tolerance=0.02)
+    assert load_model(folder / "model.onnx").graph[-1].op_type == "SparseHead"
+    batch, alone = amx.SparseEmbedder(folder).encode(TEXTS), amx.SparseEmbedder(folder, threads=1)
+    np.testing.assert_equal([alone.encode(text)[0] for text in TEXTS], batch)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        (lambda e: None, True),
+        (lambda e: e.wrap("Log", 0, lambda x: e.Add(x, 2.0)), False),
+        (lambda e: e.wrap("Relu", 0, e.Neg), False),
+        (lambda e: e.wrap("Mul", 1, lambda mask: e.Mul(mask, 0.5), -1), False),
+        (lambda e: e.wrap("Mul", 1, lambda mask: e.Mul(mask, e.CumSum(mask, 1)), -1), False),
+    ],
+    ids=["as exported", "another logarithm", "negated", "halved", "weighted by place"],
+)
+def test_a_head_is_fused_only_if_it_is_splades(change, is_fused, masked, in_fp32):
+    model = load_model(in_fp32(masked, task="embed_sparse") / "model.onnx")
+    change(Editor(model))
+    ir.external_data.load_to_model(model)
+    ids = np.arange(7, 46).reshape(3, 13)
+    feeds = {"input_ids": ids, "attention_mask": np.int64(np.arange(13) < [[13], [2], [7]])}
+    (expected,) = ort.InferenceSession(ir.to_proto(model).SerializeToString()).run(None, feeds)
+    assert fuse_unpacked(model, max_length=64).fused["SparseHead"] == is_fused
+    assert relative_error(interpret(model, feeds)[0], expected) < FP32_TOLERANCE
 
 
 def test_a_routed_model_comes_from_the_hub(routed, tmp_path, monkeypatch):

@@ -271,6 +271,22 @@ def head(x: Tensor, weights: Tensor, bias: Tensor = None, *, activation: str = "
     return linear(x, weights, bias, activation=activation)
 
 
+def sparse_head(
+    x: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    bias: Tensor = None,
+    *,
+    logarithms: int,
+    pooling: str = "max",
+) -> Tensor:
+    y = linear(x, weights, bias, activation="relu")
+    for _ in range(logarithms):
+        y = op.Log(op.Add(y, 1.0))
+    pool = op.ReduceMax if pooling == "max" else op.ReduceSum
+    return pool(unpack_tokens(y, rows), [1], keepdims=0)
+
+
 def sum_tokens(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return op.ReduceSum(op.Mul(unpack_tokens(x, rows), op.Unsqueeze(weights, [2])), [1], keepdims=0)
 
@@ -303,6 +319,7 @@ BODIES: dict[str, Callable[..., Any]] = {
     "RmsNorm": rms_norm,
     "LayerNorm": layer_norm,
     "Head": head,
+    "SparseHead": sparse_head,
     "SumTokens": sum_tokens,
     "UnpackTokens": unpack_tokens,
 }

@@ -4,6 +4,7 @@
 #include "kernels/backend.h"
 #include "kernels/common/gemm.h"
 #include "kernels/common/layers.h"
+#include "kernels/common/sparse_head.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -78,6 +79,10 @@ class BackendOf final : public Backend {
   }
 
   void run(const HeadJob& job, const Context& context) const override { head(job, context); }
+
+  void run(const SparseHeadJob& job, const Context& context) const override {
+    sparse_head(job, {context, gemm_for});
+  }
 
   KernelShape kernel_shape(WeightFormat format, size_t rows) const override {
     return gemm_for(format, rows, vector_pipes()).shape();

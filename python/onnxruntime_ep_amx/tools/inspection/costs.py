@@ -115,6 +115,8 @@ class _Call:
             return 0
         if self._is_gemm() or self.operator in ("Head", "Linear", "QkvProjection"):
             return 2 * results * self._depth()
+        if self.operator == "SparseHead":
+            return 2 * prod(self.inputs[0]) * self.outputs[0][-1]
         if self.layers:
             (rows, _), (queries, _), (*others, last) = self.inputs[0], self.outputs[0], self.layers
             before = sum(layer.operations(rows, rows, tokens) for layer in others)
