@@ -28,6 +28,7 @@ MODULES = {
     "files": "library.files",
     "footprint": "library.footprint",
     "dropin": "integration.dropin",
+    "published": "integration.published",
     "provider": "integration.provider",
     "serve": "server.throughput",
     "serve-fairness": "server.fairness",

@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from onnxruntime_ep_amx.export.tasks import find_task
 from onnxruntime_ep_amx.graph_passes import Report, fuse
-from onnxruntime_ep_amx.graph_passes.checks import distances
-from onnxruntime_ep_amx.graph_passes.rewriting import nodes_of
+from onnxruntime_ep_amx.graph_passes.checks import check_clipping, distances
 from onnxruntime_ep_amx.messages import AmxError, log
 from onnxruntime_ep_amx.running.sessions import open_session
 from onnxruntime_ep_amx.stored.checksums import compute_checksums
@@ -80,14 +79,12 @@ def write_folder(
 
 def _check_against_original(original: ir.Model, fused: Path, report: Report) -> None:
     weights = report.weights
-    clips = bool(nodes_of(original.graph, "QuantizeLinear"))
-    cause = ", so its QuantizeLinear nodes clip too much to be left out" if clips else ""
-    for name, distance in distances(original, open_session(fused), report).items():
+    check_clipping(original, report, harmless=TOLERANCES["bf16"])
+    for name, distance in distances(original, open_session(fused).run, report).items():
         if not distance <= TOLERANCES[weights]:
             raise AmxError(
                 f"The fused model's `{name}` is {distance:.1%} away from the original's, and "
-                f"{weights} weights explain at most {TOLERANCES[weights]:.0%}{cause}: "
-                "nothing was written"
+                f"{weights} weights explain at most {TOLERANCES[weights]:.0%}: nothing was written"
             )
         log.info(f"Checked against the original: `{name}` is within {distance:.2%} (relative L2).")
 

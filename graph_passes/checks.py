@@ -1,8 +1,9 @@
 """The checks on another exporter's graph: its weights, and its outputs against the fused ones."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 from onnx_ir.passes.common import CheckerPass
 
 from onnxruntime_ep_amx.messages import AmxError
@@ -16,12 +17,14 @@ from .preparation.quantized_weights import dequantize_weights
 from .preparation.standardize import standardize
 from .probing import compile_part
 from .report import Report
-from .rewriting import CONTRIB, nodes_of
+from .rewriting import CONTRIB, NotFusable, nodes_of
 
 WHOLE_ROWS = ("11", "1" * 13, "1" * 14, "1" * 75)
 # A graph need only make sense of the padding that its kind of model is trained with.
 PADDED_BEFORE_THE_END = ("0000111111111", "111MM11111111")
 PADDED_AT_THE_END = ("1111111110000", "111MMMMMMMMMM")
+
+Run = Callable[[list[str], dict[str | None, Array]], list[Array]]  # As a session's.
 
 
 def check_valid(model: ir.Model) -> None:
@@ -43,6 +46,7 @@ def check_valid(model: ir.Model) -> None:
     for node in unofficial:
         node.domain = CONTRIB
     try:
+        model.graph.sort()  # ONNX Runtime takes any order, and its fp16 converter relies on that.
         CheckerPass()(model)
     except Exception as error:  # The checker's own errors, and those of serializing for it.
         raise AmxError(f"The graph is not valid ONNX: {error}") from error
@@ -51,19 +55,44 @@ def check_valid(model: ir.Model) -> None:
             node.domain = ""
 
 
-def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -> dict[str, float]:
+def check_clipping(original: ir.Model, report: Report, harmless: float) -> None:
+    """A QuantizeLinear clips, and we do not. A model may have been trained to rely on that.
+
+    Calibrated ranges clip a little by accident, which counts for nothing beside the rounding.
+    """
+    if not nodes_of(original.graph, "QuantizeLinear"):
+        return
+    stock = original.clone()
+    standardize(stock)
+    unclipped = stock.clone()
+    dequantize_activations(unclipped)
+    clipping = distances(original.clone(), _runner(unclipped.graph), report, saturate=True)
+    if excess := {name: x for name, x in clipping.items() if not x <= harmless}:
+        rounding = distances(original.clone(), _runner(stock.graph), report, saturate=True)
+        for name, distance in excess.items():
+            if not distance <= rounding[name]:
+                raise NotFusable(
+                    f"its QuantizeLinear nodes clip too much to be left out: that moves `{name}` "
+                    f"by {distance:.1%}, and their rounding by {rounding[name]:.1%}"
+                )
+
+
+def distances(
+    original: ir.Model, run: Run, report: Report, *, saturate: bool = False
+) -> dict[str, float]:
     """Each output's relative L2 distance from the original's, which is computed in float32.
 
-    ONNX Runtime decodes its quantized weights. Its activations are clipped, but not rounded.
+    ONNX Runtime decodes its quantized weights. Its activations are not rounded, and are clipped
+    only with `saturate`.
     """
     standardize(original)
-    dequantize_activations(original, saturate=True)
+    dequantize_activations(original, saturate=saturate)
     graph = original.graph
     lowered = original.clone()
     dequantize_weights(lowered)
     lower_contrib(lowered)
     inputs = find_inputs(lowered.graph)
-    run_original = compile_part(graph, graph.outputs)
+    run_original = _runner(graph)
     names = [str(output.name) for output in graph.outputs]
     pairs: dict[str, list[Array]] = {name: [] for name in names}
     # This operator takes padding at the end only, and leaves its results there unspecified.
@@ -75,14 +104,20 @@ def distances(original: ir.Model, fused: ort.InferenceSession, report: Report) -
         computed = attended = np.array([[kind in ATTENDED for kind in row]])
         if report.shows_padding and not by_lengths:  # All but the places that may repeat another.
             computed = attended | (given[inputs.main] != report.pad_id)
-        originals = run_original({value: feeds[value.name] for value in graph.inputs})
-        for name, expected, actual in zip(names, originals, fused.run(names, feeds), strict=True):
+        originals = run_original(names, feeds)
+        for name, expected, actual in zip(names, originals, run(names, feeds), strict=True):
             if not attended.all() and np.isnan(expected).any():
                 continue  # A graph may let padding, which sees no key, poison its row.
             if not attended.all() and expected.shape[:2] == attended.shape:
                 expected, actual = expected[computed], actual[computed]
             pairs[name].append(np.array([expected.ravel(), actual.ravel()], np.float64))
     return {name: _distance(*np.concatenate(pairs[name], axis=1)) for name in names}
+
+
+def _runner(graph: ir.Graph) -> Run:
+    """It gives all outputs."""
+    run = compile_part(graph, graph.outputs)
+    return lambda _, feeds: run({value: feeds[value.name] for value in graph.inputs})
 
 
 def _rows(inputs: Inputs, report: Report, by_lengths: bool) -> list[str]:

@@ -36,6 +36,10 @@ class Quantized:
         values *= self.scales
         return self._as_matrix(values)
 
+    def scaled(self, factors: Array) -> Self:
+        """By one factor, or by one for each row."""
+        return dataclasses.replace(self, scales=self.scales * factors.reshape(-1, 1, 1))
+
     def transposed(self) -> Self | None:
         """None unless one scale serves the whole matrix."""
         if self.scales.size > 1 or self.zeros.size > 1:

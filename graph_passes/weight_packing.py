@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 
-from .constants import Array, add_lazy, dims, reader
+from .constants import Array, add_lazy, dims, quantized, reader
 from .operators import SCHEMAS, optional, required
 from .rewriting import DOMAIN, nodes_of, operand
 
@@ -82,10 +82,12 @@ def _gated_input(node: ir.Node) -> int | None:
 
 def _packed(graph: ir.Graph, node: ir.Node, index: int, weights: str, gated: bool) -> ir.Value:
     matrix = operand(node, index)
-    read = reader(matrix)
+    read, codes = reader(matrix), quantized(matrix)
 
     def pack() -> Array:
         try:
+            if codes and codes.is_by_row and weights == "bf16":
+                return _native.pack_weights(codes.centred(), weights, gated, codes.row_scales())
             return _native.pack_weights(np.ascontiguousarray(read()), weights, gated)
         except ValueError as error:
             raise AmxError(f"Cannot pack the weights of {node.name}: {error}") from error

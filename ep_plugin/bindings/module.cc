@@ -11,6 +11,7 @@
 #include "bindings/schemas.h"
 #include "kernels/error.h"
 #include "kernels/isa.h"
+#include "kernels/pack_codes.h"
 #include "kernels/thread_pool.h"
 #include "kernels/tuning_file.h"
 
@@ -57,7 +58,8 @@ size_t packed_size(size_t outputs, size_t inputs, std::string_view format, bool 
       .size;
 }
 
-ByteArray pack(const FloatArray& array, std::string_view format, bool gated) {
+ByteArray pack(const FloatArray& array, std::string_view format, bool gated,
+               const std::optional<FloatArray>& scales) {
   const Matrix<const float> weights = as_matrix(array);
   const size_t size = packed_size(weights.rows, weights.columns, format, gated);
   auto packed = aligned_array<ByteArray>({size});
@@ -66,7 +68,11 @@ ByteArray pack(const FloatArray& array, std::string_view format, bool gated) {
                           parse_weight_format(format), gated};
   {
     const py::gil_scoped_release unlocked;
-    pack_weights(weights, shape, bytes);
+    if (scales) {
+      pack_codes(weights, std::span(scales->data(), scales->size()), shape, bytes);
+    } else {
+      pack_weights(weights, shape, bytes);
+    }
   }
   return packed;
 }
@@ -163,7 +169,8 @@ std::string updated_tuning(
 PYBIND11_MODULE(_native, module) {
   bind_schemas(module);
 
-  module.def("pack_weights", &pack, "weights"_a, "format"_a, "gated"_a = false);
+  module.def("pack_weights", &pack, "weights"_a, "format"_a, "gated"_a = false,
+             "scales"_a = py::none());
   module.def("unpack_weights", &unpack, "packed"_a);
   module.def("packed_size", &packed_size, "outputs"_a, "inputs"_a, "format"_a, "gated"_a = false);
   module.def("describe_weights", &describe_weights, "packed"_a);

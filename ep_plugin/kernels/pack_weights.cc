@@ -9,6 +9,7 @@
 #include "kernels/common/rotation.h"
 #include "kernels/error.h"
 #include "kernels/int4_rounding.h"
+#include "kernels/pack_codes.h"
 #include "kernels/packed_weights.h"
 
 namespace amx {
@@ -171,10 +172,19 @@ class Int4Packer {
   std::vector<Int4Group> groups_;
 };
 
+// Each row is to be multiplied by its number in `row_scales`, if there are any.
 template <class Packer>
-void pack_rows(Matrix<const float> weights, const WeightShape& shape, std::byte* packed) {
+void pack_rows(Matrix<const float> weights, std::span<const float> input_scales,
+               std::span<const float> row_scales, const WeightShape& shape,
+               std::span<std::byte> bytes) {
+  const WeightHeader header{.format = static_cast<uint32_t>(shape.format),
+                            .gated = shape.gated,
+                            .outputs = static_cast<uint32_t>(shape.outputs),
+                            .inputs = static_cast<uint32_t>(shape.inputs)};
   const WeightLayout layout(shape);
-  const std::vector<float> input_scales = balance_inputs(weights, shape.format);
+  std::byte* packed = bytes.data();
+  std::ranges::fill(bytes, std::byte{0});
+  std::memcpy(packed, &header, sizeof header);
   std::memcpy(packed + layout.input_scales, input_scales.data(), shape.inputs * sizeof(float));
 
   const std::vector<float> inverse = reciprocals(input_scales);
@@ -186,9 +196,10 @@ void pack_rows(Matrix<const float> weights, const WeightShape& shape, std::byte*
     for (size_t k = 0; k < shape.inputs; ++k) row[k] = weights[n][k] * inverse[k];
     if (shape.is_rotated()) portable::rotate(row.data(), row.size());
     const size_t column = shape.column_of(n);
-    const float scale = packer.pack(
+    float scale = packer.pack(
         row,
         {packed + layout.tiles + column / kPanelColumns * panel_bytes, column % kPanelColumns});
+    if (!row_scales.empty()) scale *= row_scales[n];
     std::memcpy(packed + layout.column_scales + column * sizeof scale, &scale, sizeof scale);
   }
 }
@@ -197,20 +208,28 @@ void pack_rows(Matrix<const float> weights, const WeightShape& shape, std::byte*
 
 void pack_weights(Matrix<const float> weights, const WeightShape& shape,
                   std::span<std::byte> packed) {
-  const WeightHeader header{.format = static_cast<uint32_t>(shape.format),
-                            .gated = shape.gated,
-                            .outputs = static_cast<uint32_t>(shape.outputs),
-                            .inputs = static_cast<uint32_t>(shape.inputs)};
-  std::ranges::fill(packed, std::byte{0});
-  std::memcpy(packed.data(), &header, sizeof header);
+  const std::vector<float> balance = balance_inputs(weights, shape.format);
   switch (shape.format) {
     case WeightFormat::kBf16:
-      return pack_rows<Bf16Packer>(weights, shape, packed.data());
+      return pack_rows<Bf16Packer>(weights, balance, {}, shape, packed);
     case WeightFormat::kInt8:
-      return pack_rows<Int8Packer>(weights, shape, packed.data());
+      return pack_rows<Int8Packer>(weights, balance, {}, shape, packed);
     case WeightFormat::kInt4:
-      return pack_rows<Int4Packer>(weights, shape, packed.data());
+      return pack_rows<Int4Packer>(weights, balance, {}, shape, packed);
   }
+}
+
+// A balance would halve the codes of large columns, and the int16 kernels would round them. It
+// would gain nothing: where an activation is huge, the codes' own rounding is the larger error.
+void pack_codes(Matrix<const float> codes, std::span<const float> scales, const WeightShape& shape,
+                std::span<std::byte> packed) {
+  require(shape.format == WeightFormat::kBf16, "only bf16 holds codes as they are");
+  require(scales.size() == codes.rows, "each row of codes needs one scale");
+  for (size_t n = 0; n < codes.rows; ++n) {
+    require(std::isfinite(largest_magnitude({codes[n], codes.columns}) * scales[n]), "row ", n,
+            " of the weights is not finite");
+  }
+  pack_rows<Bf16Packer>(codes, std::vector<float>(codes.columns, 1), scales, shape, packed);
 }
 
 }  // namespace amx

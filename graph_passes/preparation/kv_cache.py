@@ -33,6 +33,9 @@ def _empty(past: ir.Value, like: ir.Value) -> None:
     for user, index in tuple(past.uses()):
         if user.op_type == "Concat" and len(user.inputs) == 2:
             replace(user.outputs[0], operand(user, 1 - index))
+        elif user.op_type == "Cast":  # An fp16 graph that kept its inputs' types.
+            user.outputs[0].shape = past.shape
+            _empty(user.outputs[0], like)
         elif user.op_type.endswith("Attention"):
             user.replace_input_with(index, None)
         elif user.op_type == "Shape":

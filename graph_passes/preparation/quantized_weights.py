@@ -1,14 +1,16 @@
 """The nodes that decode stored integers give way to the weights that they stand for."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from ..building import Before
-from ..constants import Array, add_constant, integers, reader, stored
+from ..constants import Array, add_constant, add_lazy, integers, reader, stored
+from ..probing import compile_part
 from ..quantized import Quantized, QuantizedTensor
-from ..rewriting import NotFusable, given, made_by, operand, remove_unused, replace
+from ..rewriting import CONTRIB, NotFusable, given, made_by, operand, remove_unused, replace
 
 Read = Callable[[], Array]
 
@@ -47,6 +49,34 @@ def _matmul_n_bits(op: Before, node: ir.Node) -> ir.Value:
     rows, width = (node.attributes[name].as_int() for name in "NK")
     matrix = _blocks(op, node, operand(node, 1), rows, width)
     return op.plus(op.MatMul(operand(node), op.Transpose(matrix, perm=[1, 0])), given(node, 5))
+
+
+def _matmul_bnb4(op: Before, node: ir.Node) -> ir.Value:
+    """Its codes name levels, the first in a byte's high bits, and its blocks run across rows."""
+    rows, width, block = (node.attributes[name].as_int() for name in ("N", "K", "block_size"))
+    if not node.attributes.get_int("transB", 1):
+        raise NotFusable("its MatMulBnb4 has its weights transposed", node.outputs[0])
+    read, scales = _codes(operand(node, 1)), _floats(operand(node, 2))
+    levels = _bnb4_levels(node.attributes["quant_type"].as_int())
+
+    def decode() -> Array:
+        codes = np.stack(np.divmod(read(), 16), axis=-1).ravel()[: rows * width]
+        return (levels[codes] * scales.repeat(block)[: codes.size]).reshape(rows, width)
+
+    matrix = add_lazy(op.graph, "decoded", (rows, width), decode)
+    return op.MatMul(operand(node), op.Transpose(matrix, perm=[1, 0]))
+
+
+@functools.cache
+def _bnb4_levels(kind: int) -> Array:
+    """The 16 numbers of FP4 or NF4, as ONNX Runtime has them."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": 18, CONTRIB: 1})
+    every_code = np.arange(0x01, 0x100, 0x22, dtype=np.uint8)
+    arrays = np.ones((1, 1), np.float32), every_code, np.ones(1, np.float32)
+    sizes = {"N": 16, "K": 1, "block_size": 16, "quant_type": kind}
+    inputs = [add_constant(graph, "constant", array) for array in arrays]
+    graph.append(node := ir.node("MatMulBnb4", inputs, sizes, domain=CONTRIB))
+    return compile_part(graph, node.outputs)({})[0].ravel()
 
 
 def _gather_blocks(op: Before, node: ir.Node) -> ir.Value:
@@ -141,5 +171,6 @@ def _floats(value: ir.Value) -> Array:
 DECODERS: dict[str, Callable[[Before, ir.Node], ir.Value]] = {
     "DequantizeLinear": _linear,
     "GatherBlockQuantized": _gather_blocks,
+    "MatMulBnb4": _matmul_bnb4,
     "MatMulNBits": _matmul_n_bits,
 }

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from ..constants import Array, add_lazy, dims, is_weight, reader
+from ..constants import Array, add_constant, add_lazy, dims, is_weight, quantized, reader
 from ..operators import optional, update
+from ..quantized import QuantizedTensor
 from ..rewriting import PADDED, either_order, nodes_of, remove_unused, replace, sole_user
 
 
@@ -35,4 +36,8 @@ def _scale(linear: ir.Node, name: str, factors: Array | float) -> None:
         return
     assert linear.graph is not None
     read, wide = reader(value), np.asarray(factors, np.float32)
-    update(linear, **{name: add_lazy(linear.graph, name, dims(value), lambda: read() * wide)})
+    if codes := quantized(value):
+        scaled = add_constant(linear.graph, name, QuantizedTensor(codes.scaled(wide)))
+    else:
+        scaled = add_lazy(linear.graph, name, dims(value), lambda: read() * wide)
+    update(linear, **{name: scaled})

@@ -1,5 +1,7 @@
 """Quantized and 16-bit graphs, against stock ONNX Runtime on them and on their float original."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ from huggingface_hub import snapshot_download
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import onnxruntime_ep_amx as amx
+from onnxruntime_ep_amx import _native
 from tests.cli.conftest import cli  # noqa: F401
 from tests.dropin.graphs import save_graph
 from tests.dropin.models import TOLERANCE, assert_same, ours, stock
@@ -41,6 +44,8 @@ WEIGHTS_ONLY = {
     ),
     "8 bits": (blocks(block_size=128, bits=8), "MatMulNBits"),
     "4 bits as QDQ": (blocks(block_size=32, quant_format=QuantFormat.QDQ), "DequantizeLinear"),
+    "NF4": (quantizing.bnb4("NF4"), "MatMulBnb4"),
+    "FP4": (quantizing.bnb4("FP4"), "MatMulBnb4"),
     "fp16": (quantizing.float16, "Cast"),
 }
 
@@ -89,18 +94,31 @@ def test_a_relu_that_the_quantizer_left_to_a_range_is_kept(tmp_path, notices):
     assert not notices()
 
 
-def test_ranges_that_change_the_results_are_left_to_stock(original, tmp_path, notices):
-    path = written(static("MatMul"), "QuantizeLinear", original, tmp_path)
+def with_ranges(factors, original, folder):
+    """The activations' ranges are stretched by these factors, in turn."""
+    path = written(static("MatMul"), "QuantizeLinear", original, folder)
     model = onnx.load(path)
-    scales = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    scales = (node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear")
+    factors = dict(zip(scales, itertools.cycle(factors)))
     for tensor in model.graph.initializer:
-        if tensor.name in scales:
-            narrow = onnx.numpy_helper.to_array(tensor) / np.float32(8)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(narrow, tensor.name))
+        if tensor.name in factors:
+            scale = onnx.numpy_helper.to_array(tensor) * np.float32(factors[tensor.name])
+            tensor.CopyFrom(onnx.numpy_helper.from_array(scale, tensor.name))
     onnx.save(model, path)
+    return path
+
+
+def test_ranges_that_change_the_results_are_left_to_stock(original, tmp_path, notices):
+    path = with_ranges([1 / 8], original, tmp_path)
     assert_same([states(ours(path))], [states(stock(path))])
     (notice,) = notices()
     assert "QuantizeLinear nodes clip" in notice
+
+
+def test_clipping_that_the_rounding_drowns_is_left_out(original, tmp_path, notices):
+    path = with_ranges([1 / 3, 32, 32], original, tmp_path)
+    assert distance(states(ours(path)), states(stock(original))) < 2 * TOLERANCE
+    assert not notices()
 
 
 def test_what_is_not_understood_runs_on_stock_and_inspect_says_why(original, tmp_path, cli):  # noqa: F811
@@ -141,3 +159,39 @@ def test_the_hubs_quantized_file(tmp_path):
     expected, theirs = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in sums)
     assert distance(amx.Embedder(fused).encode(texts), expected) < distance(theirs, expected)
     assert (fused / "model.onnx_data").stat().st_size < 36e6  # The embeddings stay bytes.
+
+
+def stored_integers(path):
+    """The codes, less their zeros, and the scales of each matrix."""
+    graph = onnx.load(path).graph
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
+    return [
+        (stored[name].astype("f") - stored[zeros], stored[name.replace("quantized", "scale")])
+        for _, name, _, zeros in (x.input for x in graph.node if x.op_type == "MatMulInteger")
+    ]
+
+
+def packed_rows(path):
+    fused = onnx.load(amx.optimize_model(path, path.parent / "fused") / "model.onnx")
+    packed = [onnx.numpy_helper.to_array(x) for x in fused.graph.initializer if "packed" in x.name]
+    return {tuple(row) for x in packed for row in _native.unpack_weights(x)}
+
+
+@pytest.mark.parametrize("options", [{"per_channel": True}, {"weight_type": QuantType.QUInt8}])
+def test_optimize_packs_the_stored_integers(options, original, tmp_path):
+    path = written(dynamic(**options), "MatMulInteger", original, tmp_path)
+    matrices = [codes * scales for codes, scales in stored_integers(path)]
+    assert packed_rows(path) == {tuple(row) for matrix in matrices for row in matrix.T}
+
+
+def test_a_factor_after_a_product_goes_into_its_scales(tmp_path):
+    class Scaled(torch.nn.Linear):
+        def forward(self, x, _):
+            return super().forward(x) * factors
+
+    torch.manual_seed(0)
+    factors = torch.randn(45)
+    original = save_graph(tmp_path / "float", "bert", Scaled(72, 45), num_hidden_layers=1)
+    path = written(dynamic(), "MatMulInteger", original, tmp_path)
+    codes, scale = stored_integers(path)[-1]
+    assert set(map(tuple, (codes * (scale * factors.numpy())).T)) < packed_rows(path)

@@ -11,6 +11,7 @@ TASKS = {
     "score": "text-classification",
     "none": "feature-extraction",
     "tag": "token-classification",
+    "causal": "text-generation-with-past",
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 # transformers 4 does not know version 5's place for theta.
@@ -28,6 +29,7 @@ OPTIMUM_JOBS = {
     "llama": (decoder("llama", hidden_act="gelu"), "score", OLD_THETA, []),
     "features": (decoder("qwen3"), "none", OLD_THETA, []),
     "new config": (decoder("llama"), "score", {}, []),
+    "with past": (decoder("llama", num_hidden_layers=1), "causal", OLD_THETA, []),
     "bert": (CASES["bert"], "score", {}, []),
     "distilbert": (CASES["distilbert"], "tag", {}, ["--optimize", "O2"]),
     "modernbert": (CASES["modernbert"], "score", {}, ["--optimize", "O2"]),

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime as ort
 from onnxruntime import quantization
 from onnxruntime.quantization import matmul_nbits_quantizer as n_bits
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -45,6 +46,20 @@ def blocks(**options):
         quantizer.model.save_model_to_file(str(path))
 
     return write
+
+
+def bnb4(kind):
+    def write(source, path):
+        quantizer = MatMulBnb4Quantizer(onnx.load(source), getattr(MatMulBnb4Quantizer, kind), 64)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(path))
+
+    return write
+
+
+def blocks_then_float16(source, path):
+    blocks(block_size=32, is_symmetric=True)(source, path)
+    float16(path, path)
 
 
 def float16(source, path):
