@@ -23,6 +23,7 @@ WHOLE_ROWS = ("11", "1" * 13, "1" * 14, "1" * 75)
 # A graph need only make sense of the padding that its kind of model is trained with.
 PADDED_BEFORE_THE_END = ("0000111111111", "111MM11111111")
 PADDED_AT_THE_END = ("1111111110000", "111MMMMMMMMMM")
+ATTENDED_PADDING = ("111111111PPPP", "111PPPPPPPPPP")
 
 Run = Callable[[list[str], dict[str | None, Array]], list[Array]]  # As a session's.
 
@@ -124,7 +125,9 @@ def _rows(inputs: Inputs, report: Report, by_lengths: bool) -> list[str]:
     if not isinstance(inputs, Text):
         return list(WHOLE_ROWS[:2])
     reads_the_end = report.causal or any(kind.startswith("last") for kind in report.pooling)
-    padded = PADDED_BEFORE_THE_END if reads_the_end and not by_lengths else PADDED_AT_THE_END
+    at_the_end = by_lengths or report.pads_at_the_end or not reads_the_end
+    padded = PADDED_AT_THE_END if at_the_end else PADDED_BEFORE_THE_END
+    padded = padded if inputs.mask else ATTENDED_PADDING
     # Given positions advance by up to two a token.
     longest = (report.max_length - 1) // 2 if inputs.positions else report.max_length
     return [row[:longest] for row in WHOLE_ROWS] + [row for row in padded if len(row) <= longest]

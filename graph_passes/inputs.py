@@ -17,7 +17,7 @@ ATTENDED = ("1", "P")  # In the spelling of `Text.feeds`.
 @dataclasses.dataclass(frozen=True)
 class Text:
     ids: ir.Value
-    mask: ir.Value
+    mask: ir.Value | None  # SigLIP has none, and attends to its padding.
     positions: ir.Value | None
     # Token types, a mask for pooling and the like, each with the number of values that it takes.
     others: dict[ir.Value, int]
@@ -45,7 +45,8 @@ class Text:
         random = np.random.default_rng(list(rows[0].encode()))
         steps = random.integers(1, self.vocab_size, kinds.shape)
         feeds: Feeds = {self.ids: (pad + steps * np.isin(kinds, ("1", "M"))) % self.vocab_size}
-        feeds[self.mask] = mask
+        if self.mask:
+            feeds[self.mask] = mask
         if self.positions:
             # Uneven steps, which a graph that ignored this input could not follow.
             feeds[self.positions] = np.cumsum(mask * (1 + steps % 2), axis=1)
@@ -120,13 +121,15 @@ def _text(graph: ir.Graph) -> Text:
 
     rest = [value for value in graph.inputs if value not in (ids, positions)]
     masks = [value for value in rest if value not in looked_up]
-    if not masks or any(value.shape is not None and len(value.shape) != 2 for value in rest):
+    if any(value.shape is not None and len(value.shape) != 2 for value in rest):
         names = ", ".join(str(value.name) for value in graph.inputs[:5])
         raise NotFusable(
             f"its inputs are {names}{', ...' * (len(graph.inputs) > 5)}: export it with input_ids, "
             "attention_mask and others of their shape, without a key-value cache"
         )
-    mask = max(masks, key=lambda value: [word in str(value.name) for word in ("att", "mask")])
+    mask = max(
+        masks, key=lambda value: [word in str(value.name) for word in ("att", "mask")], default=None
+    )
     others = {v: table_rows(looked_up[v]) if v in looked_up else 2 for v in rest if v is not mask}
     embedding = looked_up[ids]
     vocab_size = table_rows(embedding)
@@ -135,8 +138,8 @@ def _text(graph: ir.Graph) -> Text:
 
 def _input_behind(lookup: ir.Node) -> ir.Value | None:
     index = operand(lookup, 1)
-    while cast := made_by(index, "Cast"):
-        index = operand(cast)
+    while node := made_by(index, "Cast") or made_by(index, "Reshape"):
+        index = operand(node)
     return index if index.is_graph_input() else None
 
 
@@ -161,6 +164,7 @@ def _image(graph: ir.Graph) -> Image:
         if pixels in ancestors([operand(node)])
     ]
     counts = [dims(v)[1] for v in graph.initializers.values() if is_weight(v, rank=3)]
+    counts += map(table_rows, lookups(graph))
     if not kernels or kernels[0] is None or not counts or nodes_of(graph, "Resize"):
         raise NotFusable(f"`{pixels.name}` has shape {pixels.shape}: export it with one image size")
     _, channels, *patch = kernels[0].shape.numpy()

@@ -29,8 +29,9 @@ from .recognition.gemm import recognise_gemms
 from .recognition.norms import recognise_norms, restore_head_norms
 from .recognition.unit_length import recognise_unit_length
 from .report import Report, has_pooled_last_layer, leftovers, rope_theta
-from .rewriting import DOMAIN, PADDED, nodes_of, remove_unused, replace
+from .rewriting import DOMAIN, PADDED, NotFusable, nodes_of, remove_unused, replace
 from .unpadding.packing import remove_padding
+from .unpadding.padded_parts import padding_is_uniform
 from .weight_packing import check_format, layer_starts, pack_weights
 
 DEFAULT_MAX_LENGTH = 32_768
@@ -48,6 +49,9 @@ def fuse(
     keep_vocabulary: bool = False,
     pad_id: int | None = None,
     zero_padding: bool = False,
+    exact_padding: bool = False,
+    needs_mask: bool = True,
+    has_fallback: bool = False,
 ) -> Report:
     """Rewrite a standard transformer in place, into the graph of docs/operators.md.
 
@@ -55,7 +59,9 @@ def fuse(
     the model takes. Outputs of 16-bit floats become float32, unless `keep_output_types` is set.
     A logit for each token of the vocabulary is refused, unless `keep_vocabulary` is set.
     Outputs for each place hold the original's results at padding too, unless `zero_padding` is
-    set. Of a row's places with `pad_id`, only the first is computed.
+    set. Of a row's places with `pad_id`, only the first is computed; with `exact_padding`, that
+    holds only if the original gives them all one result. A text's graph may lack a mask if
+    `needs_mask` is off. `has_fallback` says that the original will take any run that is refused.
     On NotFusable, discard the model.
     """
     check_format(weights)
@@ -65,7 +71,12 @@ def fuse(
     output_types = [value.dtype for value in graph.outputs]
     # PackTokens takes no more, so nothing longer needs probing.
     probe = prepare(model, min(max_length, _native.MAX_RUN_TOKENS))
+    if needs_mask and isinstance(probe.inputs, Text) and not probe.inputs.mask:
+        raise NotFusable("it takes no mask: export it with input_ids and attention_mask")
+    probe.has_fallback = has_fallback
     probe.computes_padding = shows_padding = probe.computes_padding and not zero_padding
+    if exact_padding and shows_padding and not padding_is_uniform(probe):
+        pad_id = None
 
     model.opset_imports[PADDED] = OPSET
     recognise_norms(model, probe)
@@ -88,7 +99,7 @@ def fuse(
     narrow_embeddings(model)
     pack_weights(model, weights)
     if keep_output_types:
-        _cast_outputs(graph, output_types)
+        cast_outputs(graph, output_types)
     common.CommonSubexpressionEliminationPass()(model)
     remove_unused(model)
     _name_nodes(model)  # Weights are packed as they are written, and an error names their part.
@@ -109,6 +120,7 @@ def fuse(
         max_length=probe.max_length,
         pooling=pooling,
         shows_padding=shows_padding,
+        pads_at_the_end=shows_padding and any(None in each for each in attention.padding.values()),
         pad_id=pack.attributes.get_int("pad_id"),
         rope_theta=rope_theta(graph),
         pooled_last_layer=has_pooled_last_layer(graph),
@@ -122,7 +134,7 @@ def fuse(
     return report
 
 
-def _cast_outputs(graph: ir.Graph, types: list[ir.DataType | None]) -> None:
+def cast_outputs(graph: ir.Graph, types: list[ir.DataType | None]) -> None:
     for value, dtype in zip(list(graph.outputs), types, strict=True):
         if dtype and dtype != value.dtype:
             uses = tuple(value.uses())

@@ -84,7 +84,8 @@ class Probe:
     A hidden state is computed from the embedded tokens, or from the image. Any other value is a
     side value. `batch` and `length` are those of the sample that `dims` describes. `logits_mask` is
     the input that says for which tokens a language model is to give logits. `computes_padding`
-    says whether the fused graph may have to give results for places that are not attended.
+    says whether the fused graph may have to give results for places that are not attended, and
+    `has_fallback` whether it may refuse a run that the original takes.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Probe:
     ) -> None:
         self.graph, self.inputs, self.logits_mask = graph, inputs, logits_mask
         self.batch, self.length, self.max_length = batch, length, max_length
-        self.computes_padding = False
+        self.computes_padding = self.has_fallback = False
         self.constant = functools.cache(self._constant)
 
     def is_hidden_state(self, value: ir.Value) -> bool:
@@ -134,8 +135,8 @@ class Probe:
 
     def attended(self, feeds: Feeds) -> Array:
         if isinstance(self.inputs, Text):
-            attended: Array = feeds[self.inputs.mask] != 0
-            return attended
+            mask = self.inputs.mask
+            return feeds[mask] != 0 if mask else np.ones(feeds[self.inputs.ids].shape, bool)
         return np.ones((len(feeds[self.inputs.pixels]), self.length), bool)
 
     def computed(self, feeds: Feeds) -> Array:

@@ -26,6 +26,7 @@ class Report:
     max_length: int
     pooling: tuple[str, ...]  # Any of first, last, last_not_pad and sum.
     shows_padding: bool  # Whether its outputs hold results for places that are not attended.
+    pads_at_the_end: bool  # Whether it refuses padding before a row's first token.
     pad_id: int | None
     rope_theta: float | None
     pooled_last_layer: bool

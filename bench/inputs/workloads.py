@@ -72,6 +72,13 @@ def read_paragraphs(path: Path, count: int) -> list[str]:
     return paragraphs[:: max(1, len(paragraphs) // count)][:count]
 
 
+def list_photos(folder: Path) -> list[Path]:
+    photos = sorted(x for x in folder.rglob("*") if x.suffix.lower() in (".jpg", ".jpeg"))
+    if not photos:
+        raise SystemExit(f"{folder} has no JPEG files.")
+    return photos
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str

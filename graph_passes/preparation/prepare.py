@@ -28,12 +28,14 @@ def prepare(model: ir.Model, max_length: int) -> Probe:
     inputs = find_inputs(graph)
     trace = trace_shapes(model, inputs)
     finish_transposes(graph)
+    if isinstance(inputs, Text) and dims(inputs.first_state)[:-1] != dims(inputs.ids):
+        raise NotFusable("it gives its ids another shape", inputs.first_state)
 
     batch, length, *_ = dims(inputs.main)
     length = length if isinstance(inputs, Text) else _patches(graph)
     probe = Probe(graph, inputs, batch, length, max_length, logits_mask)
     probe.max_length = longest_row(probe)
-    if isinstance(inputs, Text) and not logits_mask:
+    if isinstance(inputs, Text) and inputs.mask and not logits_mask:
         probe.computes_padding = any(map(probe.is_hidden_state, trace.outputs_by_place))
     for condition in trace.conditions:
         if probe.constant(condition) is None:

@@ -9,12 +9,24 @@ import onnx_ir as ir
 from ..constants import Array, scalar
 from ..operators import update
 from ..probing import compile_part
-from ..rewriting import ELEMENTWISE, PADDED, either_order, made_by, nodes_of, remove_unused, replace
+from ..rewriting import (
+    ELEMENTWISE,
+    PADDED,
+    either_order,
+    made_by,
+    nodes_of,
+    remove_unused,
+    replace,
+    sole_user,
+)
+from .scaling import scale_inputs, scale_outputs
 
 # Dense where the functions bend, and far enough out to show any clipping.
 POINTS = np.concatenate([np.linspace(-8, 8, 257), np.logspace(1, 12, 23), -np.logspace(1, 12, 23)])
 # Constants that were rounded to 16 bits explain this much. The two GELUs are 4.7e-4 apart.
 TOLERANCE = 2e-4
+# CLIP's quick GELU is silu(c * x) / c, and the GEMMs on either side of it take the two factors.
+QUICK_GELU = 1.702
 
 
 def recognise_activations(model: ir.Model) -> None:
@@ -24,11 +36,23 @@ def recognise_activations(model: ir.Model) -> None:
         if whole is None or whole.shape != x.shape:
             continue
         for result in (whole, *_before_factor(whole, x)):
-            if name := _name_of(model.graph, result, x):
+            name = _name_of(model.graph, result, x)
+            if name == "quick_gelu":
+                name = "silu" if _absorb_factors(linear, result) else None
+            if name:
                 update(linear, activation=name)
                 replace(result, x)
                 break
     remove_unused(model)
+
+
+def _absorb_factors(up: ir.Node, result: ir.Value) -> bool:
+    down = sole_user(result)
+    if not down or (down.domain, down.op_type) != (PADDED, "Linear"):
+        return False
+    scale_outputs(up, QUICK_GELU)
+    scale_inputs(down, 1 / QUICK_GELU)
+    return True
 
 
 def _before_factor(value: ir.Value, x: ir.Value) -> list[ir.Value]:
@@ -68,5 +92,6 @@ def _activations() -> dict[str, Array]:
         "gelu": x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
         "gelu_tanh": x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
         "silu": x / 2 * (1 + np.tanh(x / 2)),
+        "quick_gelu": x / 2 * (1 + np.tanh(QUICK_GELU * x / 2)),
         "tanh": np.tanh(x),
     }

@@ -61,7 +61,8 @@ def recognise_attention(model: ir.Model, probe: Probe) -> Findings:
     for node in nodes_of(model.graph, "Attention", "Softmax"):
         x = operand(node)
         is_output = probe.is_per_row(x) or (probe.is_per_token(x) and dims(x)[-1] != probe.length)
-        if node.op_type == "Attention" or (probe.is_hidden_state(x) and not is_output):
+        pools = dims(x)[-2:] == (1, probe.length)  # With one learned query, as SigLIP's head does.
+        if node.op_type == "Attention" or (probe.is_hidden_state(x) and not (is_output or pools)):
             try:
                 recogniser.recognise(node)
             except NotFusable as error:
@@ -96,7 +97,13 @@ class _Recogniser:
             raise NotFusable("its values are normalised, rotated or scaled", where)
         if self.causal not in (None, mask.causal):
             raise NotFusable("some of its layers are causal and some are not", where)
-        if self.probe.computes_padding and None in parts.padding:
+        # Here only padding before a row's start sees no key. With learned positions, as CLIP has,
+        # nobody pads there, so such a run may as well be refused.
+        pads_at_the_end = (
+            self.probe.has_fallback and mask.causal and not (mask.window or q.rotation)
+        )
+        needed = [parts.padding.padding_sees_keys] if pads_at_the_end else parts.padding
+        if self.probe.computes_padding and None in needed:
             raise NotFusable("its attention mask has a rule of its own for padding", where)
         epsilons = {each.norm.attributes.get_float("epsilon") for each in (q, k) if each.norm}
         if len(epsilons) > 1:

@@ -107,6 +107,7 @@ def _add_pack_tokens(probe: Probe, pooling: str, places: set[str], pad_id: int |
             op.Cast(x, to=ir.DataType.INT64) if x and x.dtype != ir.DataType.INT64 else x
             for x in (inputs.ids, inputs.mask, inputs.positions)
         )
+        mask = mask or op.ConstantOfShape(op.Shape(ids), value=ir.tensor(np.array([1])))
         vocab_size = inputs.vocab_size
         pad_id = inputs.pad_id if "last_not_pad" in (pooling, *places) else pad_id
     else:

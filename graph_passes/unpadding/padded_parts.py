@@ -27,6 +27,15 @@ def find_padded_parts(
     return {result: read for result, read in parts.items() if read & stream}
 
 
+def padding_is_uniform(probe: Probe) -> bool:
+    """Whether the outputs are the same at all of a row's padding, as DeBERTa's are."""
+    feeds = probe.inputs.feeds("00111010000"[: probe.max_length])
+    padding = ~probe.attended(feeds)
+    outputs = compile_part(probe.graph, probe.graph.outputs)(feeds)
+    by_place = [output[padding] for output in outputs if output.shape[:2] == padding.shape]
+    return all(np.allclose(each, each[0], rtol=1e-5, atol=1e-6) for each in by_place)
+
+
 def check_ignores_padding(
     probe: Probe, result: ir.Value, read: set[ir.Value], stream: set[ir.Value]
 ) -> None:

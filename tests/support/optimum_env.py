@@ -11,7 +11,13 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / ".venv-optimum"
 PYTHON = FOLDER / "bin" / "python"
-REQUIREMENTS = ["optimum-onnx==0.1.0", "sentence-transformers>=5,<6", "chromadb", "fastembed"]
+REQUIREMENTS = [
+    "optimum-onnx==0.1.0",
+    "sentence-transformers>=5,<6",
+    "chromadb",
+    "fastembed",
+    "gliner",
+]
 
 
 def run_python(*arguments):
