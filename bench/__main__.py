@@ -15,6 +15,7 @@ MODULES = {
     "free-tiles": "kernels.free_tiles",
     "tiles": "kernels.tiles",
     "generate": "generation.generate",
+    "hybrids": "generation.hybrids",
     "quoting": "generation.quoting",
     "structured": "generation.structured",
     "greedy": "generation.greedy",

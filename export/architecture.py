@@ -1,7 +1,7 @@
 """What a model computes, and what it calls its tensors. The files in families/ fill this in."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +31,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "tanh": "tanh",
 }
 MAX_LAYERS = 1024
+MAX_TAPS = 8
 # What torch.compile, FSDP and activation checkpointing put before whichever module they wrap.
 _WRAPPERS = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _OLD_NORM_NAMES = {"LayerNorm.gamma": ["LayerNorm.weight"], "LayerNorm.beta": ["LayerNorm.bias"]}
@@ -81,12 +82,72 @@ class Names:
 
 
 @dataclass(frozen=True)
+class ShortConvolution:
+    """A mixer: C * convolution(B * x), of a projection to those three. Its strings are names."""
+
+    taps: int
+    channels: int
+    projection: str
+    convolution: str
+    output: str
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return {self.projection: 3 * self.channels}
+
+    @property
+    def outputs(self) -> int:
+        return self.channels
+
+
+@dataclass(frozen=True)
+class GatedDeltaRule:
+    """A mixer with a matrix of state in each value head. docs/operators.md has its formula."""
+
+    taps: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    projections: tuple[str, ...]  # To Q, K and V; to the strengths; the steps; and the gates.
+    convolution: str
+    log_rates: str
+    step_bias: str
+    norm: str
+    output: str
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise AmxError(
+                f"linear_num_key_heads ({self.key_heads}) must divide the {self.value_heads} "
+                "value heads"
+            )
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.outputs
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        widths = self.channels, self.value_heads, self.value_heads, self.outputs
+        return dict(zip(self.projections, widths, strict=True))
+
+    @property
+    def outputs(self) -> int:
+        return self.value_heads * self.value_dim
+
+
+Mixer = ShortConvolution | GatedDeltaRule
+
+
+@dataclass(frozen=True)
 class Layer:
     """What may differ between the layers of one model."""
 
     rotary: Rotary | None = None
     window: int | None = None  # A token sees those that are fewer than this many columns away.
     normed_input: bool = True  # False leaves out the input norm of its attention.
+    mixer: Mixer | None = None  # In the place of attention, and with its norms.
 
 
 @dataclass(frozen=True)
@@ -179,6 +240,8 @@ class Architecture:
     score_divisor: float | None = None  # Scores are divided by its root. None: head_dim.
     relative: RelativePositions | None = None
     alibi_slopes: Sequence[float] = ()  # Each head's scores fall by this times a key's distance.
+    # Each query head's rows are followed by those of a sigmoid gate on its result.
+    attention_gate: bool = False
     activation: Activation
     gated: bool = False
     qkv_bias: bool = False
@@ -217,6 +280,8 @@ class Family:
     has_auto_map: bool = False
     # Classes of that code. A checkpoint that names one is of this family, whatever its model_type.
     own_classes: tuple[str, ...] = ()
+    # Its checkpoints may hold more than a text model, whose config is then a section of theirs.
+    has_text_config: bool = False
 
     def names_of(self, stored: str) -> list[str]:
         """What `Names` calls a stored tensor or module, or each part of one that is split."""
@@ -232,14 +297,36 @@ def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
     return config.size(key, most=MAX_LAYERS)
 
 
+def convolution_taps(config: Config, key: str, default: int) -> int:
+    return config.size(key, default, most=MAX_TAPS)
+
+
 def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer has a window: as `layer_types` says, or else by the layer's index."""
+    """Whether each layer has a window."""
+    known = ("full_attention", "sliding_attention")
+    kinds = _layer_types(config, known, lambda index: known[by_default(index)])
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def mixed_layers(
+    config: Config, by_type: Mapping[str, Layer | Mixer], by_default: Callable[[int], str]
+) -> list[Layer]:
+    chosen = [by_type[kind] for kind in _layer_types(config, by_type, by_default)]
+    if not any(isinstance(each, Layer) for each in chosen):
+        raise AmxError("The config's layer_types hold no full_attention, which is not supported")
+    return [each if isinstance(each, Layer) else Layer(mixer=each) for each in chosen]
+
+
+def _layer_types(
+    config: Config, known: Collection[str], by_default: Callable[[int], str]
+) -> list[str]:
+    """As `layer_types` says, or else by the layer's index."""
     count, kinds = layer_count(config), config.listed("layer_types")
     if not kinds:
         return [by_default(index) for index in range(count)]
     for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
+        if not isinstance(kind, str) or kind not in known:
             raise AmxError(f"The config's layer_types hold {kind}, which is not supported")
     if len(kinds) < count:
         raise AmxError(f"The config's layer_types name {len(kinds)} of its {count} layers")
-    return [kind == "sliding_attention" for kind in kinds[:count]]
+    return kinds[:count]

@@ -4,9 +4,11 @@
 # mypy: warn-return-any=False
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.export.architecture import Layer, RelativePositions
 from onnxruntime_ep_amx.export.modules import Modules
@@ -30,32 +32,24 @@ class Attention:
         self.buckets = functools.cache(self._buckets)
         self.biased_mask = functools.cache(self._biased_mask)
         self.alibi_mask = functools.cache(self._alibi_mask)
+        self.over_whole_head = functools.cache(Rotary.over_whole_head)
         self.rotary_tables = 0
 
     def __call__(self, x: ir.Value, scope: str, layer: Layer) -> ir.Value:
         op, modules, model = self.op, self.modules, self.architecture
-        names, size, counts = (
-            model.names,
-            model.head_dim,
-            (model.heads, model.kv_heads, model.kv_heads),
-        )
-        widths = [count * size for count in counts]
-        projected = modules.linears(x, scope, names.qkv, model.hidden, widths, model.qkv_bias)
-        for index, name in enumerate(names.joint_qk_norms or ()):
-            projected[index] = modules.norm(projected[index], name, scope, widths[index])
-        norms = (*(names.qk_norms or (None, None)), None)
-        q, k, v = (
-            op.Transpose(
-                modules.norm(op.Reshape(y, [0, 0, count, size]), norm, scope, size),
-                perm=[0, 2, 1, 3],
-            )
-            for y, count, norm in zip(projected, counts, norms, strict=True)
-        )
+        size, width = model.head_dim, model.heads * model.head_dim
+        rotary = layer.rotary
+        if rotary and model.attention_gate:
+            rotary, order, factors = self.over_whole_head(rotary, size)
+            heads = self._gated_heads(x, scope, order, factors)
+        else:
+            heads = self._heads(x, scope)
+        q, k, v = (op.Transpose(y, perm=[0, 2, 1, 3]) for y in heads)
 
         scale = (model.score_divisor or size) ** -0.5
-        if layer.rotary:
-            q, k = (op.RotaryEmbedding(y, *self.angles(layer.rotary)) for y in (q, k))
-            scale *= layer.rotary.magnitude**2
+        if rotary:
+            q, k = (op.RotaryEmbedding(y, *self.angles(rotary)) for y in (q, k))
+            scale *= rotary.magnitude**2
         if model.alibi_slopes:
             mask = self.alibi_mask(layer.window)
         elif model.relative is None:
@@ -67,10 +61,47 @@ class Attention:
             mask = op.Where(self.mask(layer.window), scores, HIDDEN_SCORE)
 
         y = op.Attention(q, k, v, mask, scale=scale)
-        y = op.Reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, widths[0]])
+        y = op.Reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, width])
+        if model.attention_gate:
+            rows = _of_each_head(model.heads, 2 * size, np.arange(size, 2 * size))
+            name = scope + model.names.qkv[0]
+            y = op.Mul(
+                y, op.Sigmoid(modules.some_outputs(x, name, 2 * width, model.qkv_bias, rows))
+            )
         return modules.linear(
-            y, scope + names.attention_output, widths[0], model.hidden, model.output_bias
+            y, scope + model.names.attention_output, width, model.hidden, model.output_bias
         )
+
+    def _heads(self, x: ir.Value, scope: str) -> Iterator[ir.Value]:
+        """Q, K and V as [batch, tokens, heads, head_dim], after their norms."""
+        modules, model = self.modules, self.architecture
+        names, size = model.names, model.head_dim
+        counts = model.heads, model.kv_heads, model.kv_heads
+        widths = [count * size for count in counts]
+        projected = modules.linears(x, scope, names.qkv, model.hidden, widths, model.qkv_bias)
+        for index, name in enumerate(names.joint_qk_norms or ()):
+            projected[index] = modules.norm(projected[index], name, scope, widths[index])
+        norms = (*(names.qk_norms or (None, None)), None)
+        for y, count, norm in zip(projected, counts, norms, strict=True):
+            yield modules.norm(self.op.Reshape(y, [0, 0, count, size]), norm, scope, size)
+
+    def _gated_heads(
+        self, x: ir.Value, scope: str, order: NDArray[np.intp], factors: Floats
+    ) -> Iterator[ir.Value]:
+        """The same without the gates, and with the channels of Q and K in `order`, by `factors`."""
+        modules, model = self.modules, self.architecture
+        names, size = model.names, model.head_dim
+        parts = (
+            (model.heads, 2 * size, order),
+            (model.kv_heads, size, order),
+            (model.kv_heads, size, np.arange(size)),
+        )
+        norms = (*(names.qk_norms or ()), None)
+        for name, norm, (count, stride, channels) in zip(names.qkv, norms, parts, strict=True):
+            rows = _of_each_head(count, stride, channels)
+            y = modules.some_outputs(x, scope + name, count * stride, model.qkv_bias, rows)
+            y = self.op.Reshape(y, [0, 0, count, size])
+            yield modules.norm(y, norm, scope, size, lambda gain: gain[order] * factors)
 
     def _mask(self, window: int | None) -> ir.Value:
         """[batch, 1, query, key]. ONNX Runtime does not broadcast it over the queries."""
@@ -159,3 +190,7 @@ class Attention:
         return self.modules.constant(
             f"{name}.relative", Tensor(tuple(shape[axis] for axis in axes), read)
         )
+
+
+def _of_each_head(heads: int, stride: int, channels: NDArray[np.intp]) -> NDArray[np.intp]:
+    return (stride * np.arange(heads)[:, None] + channels).ravel()

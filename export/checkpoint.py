@@ -15,7 +15,7 @@ from onnxruntime_ep_amx.export.adapter import (
 )
 from onnxruntime_ep_amx.export.architecture import Architecture, ClassificationHead
 from onnxruntime_ep_amx.export.config import Config
-from onnxruntime_ep_amx.export.families import families, read_architecture
+from onnxruntime_ep_amx.export.families import families, read_architecture, with_text_config
 from onnxruntime_ep_amx.export.lora import is_merged_into, merge_adapter
 from onnxruntime_ep_amx.export.metadata.st_router import transformer_folder
 from onnxruntime_ep_amx.export.sources import Source, locate
@@ -171,7 +171,7 @@ def open_checkpoint(
 
 def _open_model(source: Source, adapter: str | None = None) -> Checkpoint:
     _refuse_trainer_output(source)
-    config = read_config(source.folder)
+    config = with_text_config(read_config(source.folder))
     if MANIFEST_KEY in config:
         raise AmxError(f"{source.name} is exported already: name the checkpoint that it came from")
     architecture = read_architecture(config)

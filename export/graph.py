@@ -3,6 +3,7 @@
 # onnxscript's operators are untyped.
 # mypy: warn-return-any=False
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from onnxscript import GraphBuilder
 from onnxruntime_ep_amx.export.architecture import NormPlaces
 from onnxruntime_ep_amx.export.attention import Attention
 from onnxruntime_ep_amx.export.checkpoint import Checkpoint
+from onnxruntime_ep_amx.export.mixers import Mixers
 from onnxruntime_ep_amx.export.modules import Modules
 
 OPSET = 23
@@ -30,9 +32,12 @@ def build_model(
     graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
     transformer = make_transformer(GraphBuilder(graph), checkpoint)
     add_head(transformer, transformer.final_states())
-    for node in graph:
+    functions = list(transformer.builder.functions.values())
+    for node in itertools.chain(graph, *(function.all_nodes() for function in functions)):
         node.metadata_props.clear()  # The builder's notes would be most of the file.
-    return ir.Model(graph, ir_version=IR_VERSION, producer_name="onnxruntime-ep-amx")
+    return ir.Model(
+        graph, ir_version=IR_VERSION, producer_name="onnxruntime-ep-amx", functions=functions
+    )
 
 
 class Transformer:
@@ -57,11 +62,15 @@ class Transformer:
 
     def final_states(self) -> ir.Value:
         x, attention = self.embeddings(), Attention(self.modules, self.attended, self.columns)
+        mixers = Mixers(self.modules, self.attended)
         for index, layer in enumerate(self.model.layers):
             scope, norms = f"{self.names.layers}.{index}.", self.names.attention_norms
             if not layer.normed_input:
                 norms = replace(norms, input=None)
-            x = self.sublayer(x, scope, norms, partial(attention, layer=layer))
+            mix = partial(attention, layer=layer)
+            if layer.mixer:
+                mix = partial(mixers, mixer=layer.mixer)
+            x = self.sublayer(x, scope, norms, mix)
             x = self.sublayer(x, scope, self.names.mlp_norms, self.mlp)
         return self.modules.norm(x, self.names.final_norm)
 

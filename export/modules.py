@@ -3,12 +3,16 @@
 # onnxscript's operators are untyped.
 # mypy: warn-return-any=False
 
+from collections.abc import Callable
+
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnxscript import GraphBuilder
 
 from onnxruntime_ep_amx.export.architecture import Activation
 from onnxruntime_ep_amx.export.checkpoint import Checkpoint
-from onnxruntime_ep_amx.export.tensors import Tensor
+from onnxruntime_ep_amx.export.tensors import Floats, Tensor
 
 
 class Modules:
@@ -53,7 +57,26 @@ class Modules:
             products.append(y)
         return products
 
-    def norm(self, x: ir.Value, name: str | None, scope: str = "", width: int = 0) -> ir.Value:
+    def some_outputs(
+        self, x: ir.Value, name: str, outputs: int, bias: bool, rows: NDArray[np.intp]
+    ) -> ir.Value:
+        """Those `rows` of a module that takes a hidden state to so many outputs."""
+        take, part = self.checkpoint.take, f"{name}.{rows[0]}"
+        weights = take(f"{name}.weight", outputs, self.checkpoint.architecture.hidden)
+        y = self.op.MatMul(x, self.constant(f"{part}.weight", weights.picked(rows).transposed()))
+        if not bias:
+            return y
+        biases = take(f"{name}.bias", outputs)
+        return self.op.Add(y, self.constant(f"{part}.bias", biases.picked(rows)))
+
+    def norm(
+        self,
+        x: ir.Value,
+        name: str | None,
+        scope: str = "",
+        width: int = 0,
+        edit_gain: Callable[[Floats], Floats] = lambda gain: gain,
+    ) -> ir.Value:
         """x itself where the family names no norm. `width` is the hidden size unless given."""
         if name is None:
             return x
@@ -61,7 +84,7 @@ class Modules:
         norm, name, width = architecture.norm, scope + name, width or architecture.hidden
         stored = self.checkpoint.take(f"{name}.weight", width)
         gain = self.constant(
-            f"{name}.weight", Tensor((width,), lambda: stored.read() + norm.gain_offset)
+            f"{name}.weight", Tensor((width,), lambda: edit_gain(stored.read() + norm.gain_offset))
         )
         if norm.kind == "rms":
             return self.op.RMSNormalization(x, gain, axis=-1, epsilon=norm.epsilon)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxruntime_ep_amx.export.config import Config
 from onnxruntime_ep_amx.export.tensors import Floats
@@ -14,8 +15,19 @@ from onnxruntime_ep_amx.messages import AmxError
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Floats
-    magnitude: float = 1.0  # Multiplies both the queries and the keys.
+    frequencies: Floats  # One for each pair among a head's first channels, which may be all.
+    magnitude: float = 1.0  # Multiplies those channels of both the queries and the keys.
+
+    def over_whole_head(self, head_dim: int) -> tuple["Rotary", NDArray[np.intp], Floats]:
+        """The same as one that pairs a head's halves, in which the other pairs have frequency 0.
+
+        That takes the channels in another order, and each times a factor, which are returned too.
+        """
+        pairs = len(self.frequencies)
+        turned, still = np.arange(2 * pairs), np.arange(2 * pairs, head_dim)
+        order = np.hstack([turned.reshape(2, -1), still.reshape(2, -1)]).ravel()
+        factors = np.where(order < 2 * pairs, self.magnitude, 1).astype(np.float32)
+        return Rotary(np.pad(self.frequencies, (0, head_dim // 2 - pairs))), order, factors
 
 
 def read_rotary(config: Config, head_dim: int, theta: float = 10_000.0) -> Rotary:
@@ -23,6 +35,20 @@ def read_rotary(config: Config, head_dim: int, theta: float = 10_000.0) -> Rotar
     # Older configs spell rope_parameters as rope_theta and rope_scaling.
     parameters = config.section("rope_scaling") or config.section("rope_parameters")
     return _rotary(config, parameters, head_dim, config.positive("rope_theta", theta))
+
+
+def read_partial_rotary(config: Config, head_dim: int, share: float) -> Rotary:
+    """For a family that rotates only that `share` of each head, unless its config names another."""
+    parameters = config.section("rope_scaling") or config.section("rope_parameters")
+    share = Config({**config.stored, **parameters}).positive("partial_rotary_factor", share)
+    size = int(head_dim * share)
+    if not 0 < size <= head_dim or size % 2 or head_dim % 2:
+        raise AmxError(
+            f"partial_rotary_factor ({share}) must leave an even part of an even head_dim "
+            f"({head_dim})"
+        )
+    whole = parameters | {"partial_rotary_factor": 1}
+    return _rotary(config, whole, size, config.positive("rope_theta", 10_000.0))
 
 
 def read_rotary_of(

@@ -45,6 +45,9 @@ class Tensor(NamedTuple):
             raise AmxError(f"{self.rows} rows do not divide among {' and '.join(names)}")
         return {name: self.part(index * rows, rows) for index, name in enumerate(names)}
 
+    def picked(self, rows: NDArray[np.intp]) -> "Tensor":
+        return Tensor((len(rows), *self.shape[1:]), lambda: self.read()[rows])
+
     def transposed(self) -> "Tensor":
         return Tensor(self.shape[::-1], lambda: np.transpose(self.read()))
 

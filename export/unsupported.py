@@ -41,8 +41,8 @@ def _nearest(model_type: str, classes: Sequence[str], known: Collection[str]) ->
     """A relative by name, or else the usual family for the same kind of work."""
 
     def likeness(other: str) -> int:
-        stems = (end for end in range(len(other) + 1) if model_type.startswith(other[:end]))
-        return len(other) if other in model_type else max(stems)
+        stems = (other[:end] for end in range(len(other) + 1) if model_type.startswith(other[:end]))
+        return len(other if other in model_type else max(stems).rstrip("_"))
 
     relative = max(sorted(known, key=lambda name: (len(name), name)), key=likeness)
     if likeness(relative) >= _SHORTEST_STEM:

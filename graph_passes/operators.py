@@ -13,6 +13,11 @@ from onnxruntime_ep_amx import _native
 from .rewriting import DOMAIN
 
 OPSET = 1  # Of our domain. A graph's own version is in its CheckVersion.
+# The recurrent mixers, each with its weights.
+RECURRENT = {
+    "ShortConvolution": ("taps",),
+    "GatedDeltaRule": ("taps", "rates", "step_bias", "gain"),
+}
 
 Dims = Sequence[int | str | None]
 
@@ -138,6 +143,17 @@ def _layers(node: Operands) -> Sequence[Dims]:
     return [[node.rows("query_rows" if node.has("query_rows") else "x"), node.width("x")]]
 
 
+def mixed_width(op_type: str, attribute: Callable[[str], Any]) -> int:
+    """That of a recurrent mixer's result."""
+    if op_type == "ShortConvolution":
+        return int(attribute("channels"))
+    return int(attribute("value_heads") * attribute("value_dim"))
+
+
+def _mixer(op_type: str) -> Callable[[Operands], Sequence[Dims]]:
+    return lambda node: [[node.rows("x"), mixed_width(op_type, node.attribute)]]
+
+
 def _gemm(bias: str) -> Callable[[Operands], Sequence[Dims]]:
     def shapes(node: Operands) -> Sequence[Dims]:
         # Packed weights are opaque, so only another input can tell the width.
@@ -159,6 +175,7 @@ OUTPUT_SHAPES: dict[str, Callable[[Operands], Sequence[Dims]]] = {
     "Layers": _layers,
     "QkvProjection": _qkv_projection,
     "Attention": _like("q"),
+    **{name: _mixer(name) for name in RECURRENT},
     "Linear": _gemm("bias"),
     "Mlp": _gemm("down_bias"),
     "GatedMlp": _like("x"),

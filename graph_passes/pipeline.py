@@ -95,7 +95,7 @@ def fuse(
     fuse_input_norm(model)
     pool_last_layer(model)
 
-    left = Counter(node.op_type for node in leftovers(graph))
+    standard = leftovers(graph)
     narrow_embeddings(model)
     pack_weights(model, weights)
     if keep_output_types:
@@ -108,7 +108,7 @@ def fuse(
     report = Report(
         nodes_before,
         fused=Counter(node.op_type for node in graph if node.domain == DOMAIN),
-        left=left,
+        left=Counter(),
         notes=tuple(
             f"Attention is left to ONNX Runtime in {count} of the layers, and is slower: {reason}."
             for reason, count in attention.unfused.items()
@@ -126,8 +126,9 @@ def fuse(
         pooled_last_layer=has_pooled_last_layer(graph),
     )
     stack_layers(model)
+    report.left.update(node.op_type for node in standard if node.graph)
     _name_nodes(model)
-    _infer_shapes(model, probe, input_shapes, any_batch=not left)
+    _infer_shapes(model, probe, input_shapes, any_batch=not report.left)
     log.info(str(report))
     for note in report.notes:
         log.warning(note)

@@ -35,7 +35,7 @@ def compile_part(
 ) -> Callable[[Feeds], list[Array]]:
     """A function that computes `outputs` from the graph's inputs and the values `given`."""
     needed = ancestors(outputs, stop_at=given)
-    fed = [value for value in needed if value in given or value.is_graph_input()]
+    fed = [value for value in needed if value in given or value in graph.inputs]
     constants = {value: value.const_value for value in needed if value.const_value is not None}
     # Weights are fed where they lie, so that they are neither copied nor limited to 2 GB.
     large = {v: t for v, t in constants.items() if t.size >= FEED_FROM_ELEMENTS}

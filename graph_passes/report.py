@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from .constants import reader
 from .inputs import is_lookup
-from .operators import optional, required
+from .operators import RECURRENT, optional, required
 from .rewriting import DOMAIN, ancestors, made_by, nodes_of, operand
 from .weight_packing import wider_layers
 
@@ -68,6 +68,9 @@ def leftovers(graph: ir.Graph) -> list[ir.Node]:
 
 
 def has_pooled_last_layer(graph: ir.Graph) -> bool:
+    mixed = (node.outputs[0] for node in nodes_of(graph, *RECURRENT, domain=DOMAIN))
+    if any(user.op_type == "Gather" for value in mixed for user in value.consumers()):
+        return True
     return any(optional(n, "query_rows") for n in nodes_of(graph, "Attention", domain=DOMAIN))
 
 
@@ -76,7 +79,8 @@ def rope_theta(graph: ir.Graph) -> float | None:
     tables = nodes_of(graph, "RotaryTable", domain=DOMAIN)
     if len(tables) != 1:
         return None
-    frequencies = reader(required(tables[0], "frequencies"))()
+    # Those of a head that is rotated only in part end in zeros.
+    frequencies = np.trim_zeros(reader(required(tables[0], "frequencies"))(), "b")
     # The power below magnifies the error of a table that was rounded to 16 bits.
     is_rounded = not (frequencies.view(np.uint32) % 2**13).any()
     step = max(1, len(frequencies) // 4) if is_rounded else 1

@@ -7,7 +7,7 @@ from onnxruntime_ep_amx import _native
 from onnxruntime_ep_amx.messages import AmxError
 
 from .constants import Array, add_lazy, dims, quantized, reader
-from .operators import SCHEMAS, optional, required
+from .operators import RECURRENT, SCHEMAS, optional, required
 from .rewriting import DOMAIN, nodes_of, operand
 
 WEIGHT_FORMATS = ("bf16", "int8", "int4")
@@ -44,8 +44,9 @@ def vocabulary_format(weights: str) -> str:
 
 def layer_starts(graph: ir.Graph) -> list[ir.Node]:
     """One node of each layer. Where attention is not fused, that is the MLP."""
-    kinds = ("QkvProjection", "Mlp")
-    return max((nodes_of(graph, kind, domain=DOMAIN) for kind in kinds), key=len)
+    projections = {operand(node).producer() for node in nodes_of(graph, *RECURRENT, domain=DOMAIN)}
+    mixers = [node for node in graph if node.op_type == "QkvProjection" or node in projections]
+    return max(mixers, nodes_of(graph, "Mlp", domain=DOMAIN), key=len)
 
 
 def pack_weights(model: ir.Model, weights: str) -> None:

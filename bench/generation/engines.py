@@ -1,4 +1,4 @@
-"""Us, llama.cpp and onnxruntime-genai as greedy decoders of token ids."""
+"""Us and the peers as greedy decoders of token ids."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bench.harness.machine import THREADS
+from bench.harness.machine import THREADS, has_bf16
+from bench.peers.engines import load_openvino
 from onnxruntime_ep_amx.generation.engine import Engine
 from onnxruntime_ep_amx.generation.language_model import LanguageModel
 from onnxruntime_ep_amx.generation.options import Options
@@ -137,3 +138,43 @@ class Genai:
         settings = self._api.GeneratorParams(self._model)
         settings.set_search_options(batch_size=streams, max_length=length, do_sample=False)
         return self._api.Generator(self._model, settings)
+
+
+class Transformers:
+    """In bf16 where the CPU has it, and else in fp32."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(THREADS)
+        torch.set_grad_enabled(False)
+        self._tensor = torch.tensor
+        dtype = "bfloat16" if has_bf16() else "float32"
+        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
+
+    def logits(self, ids: list[int]) -> Floats:
+        return np.asarray(self._model(self._tensor([ids]), logits_to_keep=1).logits[0].float())
+
+    def begin(self, prompts: Prompts, new_tokens: int) -> Step:
+        unread, cache = self._tensor(prompts), None
+
+        def step() -> None:
+            nonlocal unread, cache
+            result = self._model(unread, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            unread, cache = result.logits.argmax(2), result.past_key_values
+
+        return step
+
+
+class OpenVinoPrompts:
+    """It only reads prompts, and keeps nothing of them, which is its best case."""
+
+    def __init__(self, folder: Path) -> None:
+        self._run = load_openvino(folder / "model.xml", "bf16" if has_bf16() else "fp32")
+
+    def logits(self, ids: list[int]) -> Floats:
+        return self._run({"input_ids": np.array([ids])})
+
+    def begin(self, prompts: Prompts, new_tokens: int) -> Step:
+        return lambda: self._run({"input_ids": np.array(prompts)})

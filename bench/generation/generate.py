@@ -50,6 +50,7 @@ class Load(NamedTuple):
 
 
 SHORT, LONG, EIGHT = LOADS = Load(1, 128), Load(1, 2048), Load(8, 128)
+PROMPT = Load(1, FIRST_TOKEN_PROMPT)
 
 
 def entries(models: LanguageModels, weights: str, peers: bool) -> dict[str, Entry]:
@@ -98,8 +99,8 @@ class Race:
         for load in LOADS:
             prompts = self._prompts(load.streams, load.context - steps // 2)
             for name in [OURS] if load == EIGHT else processes:
-                processes[name].call(_begin, load, prompts, steps + 2)
-                turns[name, load] = partial(_turn, processes[name], load)
+                begin(processes[name], load, prompts, steps + 2)
+                turns[name, load] = partial(turn, processes[name], load)
         timings = interleave(turns, lambda: None, rounds=self._rounds)
 
         def rate(name: str, load: Load) -> str:
@@ -131,8 +132,9 @@ class Race:
         )
 
     def first_token(self, processes: Mapping[str, PausedProcess]) -> None:
+        first = partial(begin, new_tokens=1)
         timings: Mapping[Contender, Timing] = interleave(
-            {Contender(name): partial(each.call, _first_token) for name, each in processes.items()},
+            {Contender(name): partial(first, each, PROMPT) for name, each in processes.items()},
             lambda: self._prompts(1, FIRST_TOKEN_PROMPT),
             rounds=min(self._rounds, 6),
             referee=who_plays_on,
@@ -157,7 +159,12 @@ class Race:
         return int(2 * heads * config["head_dim"] * 2)
 
 
-def _turn(process: PausedProcess, load: Load, _: None) -> float:
+def begin(process: PausedProcess, load: Load, prompts: Prompts, new_tokens: int) -> float:
+    """Reads the prompts, after which each turn decodes. Returns the seconds that it took."""
+    return process.call(_begin, load, prompts, new_tokens)
+
+
+def turn(process: PausedProcess, load: Load, _: None) -> float:
     return process.call(_time_steps, load)
 
 
@@ -197,17 +204,12 @@ def _load(entry: Entry) -> Floats:
     return np.asarray(_decoder.logits(CHECKED_IDS)[-1])
 
 
-def _begin(load: Load, prompts: Prompts, new_tokens: int) -> None:
+def _begin(load: Load, prompts: Prompts, new_tokens: int) -> float:
     _steps[load] = _decoder.begin(prompts, new_tokens)
+    start = time.perf_counter()
     _steps[load]()
+    return time.perf_counter() - start
 
 
 def _time_steps(load: Load) -> float:
     return time_turn(lambda _: _steps[load](), range(STEPS_IN_A_TURN))
-
-
-def _first_token(prompts: Prompts) -> float:
-    step = _decoder.begin(prompts, 1)
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start

@@ -92,26 +92,35 @@ def write_gguf(folder: Path, checkpoint: Path, with_tokenizer: bool = False) -> 
     config = json.loads(AutoConfig.from_pretrained(checkpoint).to_json_string(use_diff=False))
     family = config["model_type"]
     writer = gguf.GGUFWriter(folder / "model.gguf", family)
-    _describe(writer, config)
+    describe_for_gguf(writer, config)
     if with_tokenizer:
         _add_tokenizer(writer, checkpoint, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
+    renamed = {}
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
-        new_name = names.get_name(name, try_suffixes=[".weight"])
         if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             tensor = _with_rotary_pairs_adjacent(tensor, config["head_dim"])
-        if tensor.ndim == 1:
-            writer.add_tensor(new_name, tensor.astype(np.float32))
+        renamed[names.get_name(name, try_suffixes=[".weight"])] = tensor
+    save_gguf(writer, renamed)
+
+
+def save_gguf(writer: Any, tensors: Mapping[str, NDArray[Any]]) -> None:
+    """Matrices of bf16 stay so, and all else becomes fp32."""
+    import gguf
+
+    for name, tensor in tensors.items():
+        if tensor.ndim == 1 or tensor.dtype == np.float32:
+            writer.add_tensor(name, tensor.astype(np.float32))
         else:
             raw_type = gguf.GGMLQuantizationType.BF16
-            writer.add_tensor(new_name, tensor.view(np.uint8), raw_dtype=raw_type)
+            writer.add_tensor(name, tensor.view(np.uint8), raw_dtype=raw_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _describe(writer: Any, config: Mapping[str, Any]) -> None:
+def describe_for_gguf(writer: Any, config: Mapping[str, Any]) -> None:
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])

@@ -133,7 +133,10 @@ def write_checkpoint(folder: Path, settings: Mapping[str, Any], generates: bool 
     kind = AutoModelForCausalLM if generates else AutoModelForSequenceClassification
     model = kind.from_config(config, dtype="bfloat16")
     model.save_pretrained(folder)
+    write_tokenizer(folder, config)
 
+
+def write_tokenizer(folder: Path, config: Any) -> None:
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(

@@ -11,6 +11,7 @@
 
 #include "cache/admission_filter.h"
 #include "cache/page_tree.h"
+#include "cache/state_pool.h"
 #include "cache/token_plan.h"
 #include "kernels/backend.h"
 
@@ -24,10 +25,16 @@ enum class Keep : uint8_t {
 };
 
 class KvCache {
+  struct Pins {
+    PageTree::Pins pages;
+    StatePool::Pins states;
+  };
+
  public:
-  // In tokens, but for the last.
+  // In tokens, but for `rows` and `bytes`.
   struct Stats {
     uint64_t capacity = 0;  // of one row
+    uint64_t rows = 0;      // that can grow side by side
     uint64_t hits = 0;
     uint64_t misses = 0;
     uint64_t evicted = 0;
@@ -55,17 +62,23 @@ class KvCache {
     void commit() { committed_ = true; }
 
    private:
+    void keep_tips(const RowStart& row, std::span<const int32_t> tokens, PagePlan& pages);
+    bool keep_state(const RowStart& row, std::span<const int32_t> tokens, size_t length,
+                    StatePool::Rank rank, PagePlan& pages);
+
     std::shared_ptr<KvCache> cache_;
     Keep keep_;
-    PageTree::Pins pins_;
+    Pins pins_;
     bool committed_ = false;
   };
 
   explicit KvCache(size_t budget_bytes) : budget_bytes_(budget_bytes) {}
   ~KvCache();
 
-  // The model describes itself before the cache's first use. This returns the first one's number.
+  // The model describes itself before the cache's first use. These return the first one's number
+  // among the layers of its kind.
   size_t add_layers(const Heads& heads, size_t count);
+  size_t add_layers(const RecurrenceShape& shape, size_t count);
   // It holds at least `prefix` tokens, whatever its budget.
   void add_planner(const PlanRules& rules, size_t prefix = 0);
 
@@ -76,6 +89,7 @@ class KvCache {
   void prefix_stored_in(size_t layers);
 
   KvPages layer(size_t number);
+  States states(size_t layer);
   // How many of a row's first tokens are here.
   size_t find(PageTree::Ids ids);
   Stats stats();
@@ -87,22 +101,31 @@ class KvCache {
   };
 
   void lay_out_page();
+  size_t count_states() const;
   PageTree& tree();
-  void read_starts(std::span<RowStart> rows, PageTree::Pins& pins, PagePlan& pages);
+  bool is_recurrent() const { return !state_offsets_.empty(); }
+  bool holds_prefix() const {
+    return layers_with_prefix_ == layers_.size() + state_offsets_.size();
+  }
+  void read_starts(std::span<RowStart> rows, Pins& pins, PagePlan& pages);
+  void release(Pins& pins, bool written);
 
   const size_t budget_bytes_;
   std::mutex mutex_;
   std::vector<Layer> layers_;
   size_t page_bytes_ = 0;
+  std::vector<size_t> state_offsets_;  // of each recurrent layer, within a state
+  size_t state_bytes_ = 0;
   size_t least_pages_ = 0;
   size_t planners_ = 0;
   bool model_can_reuse_ = false;
   std::optional<PageTree> tree_;
-  std::byte* memory_ = nullptr;
+  StatePool states_{0};
+  std::span<std::byte> memory_;  // the pages, and then the states
   AdmissionFilter admission_;
   Stats stats_;
 
-  PageTree::Pins prefix_pins_;
+  Pins prefix_pins_;
   PagePlan prefix_plan_;
   size_t layers_with_prefix_ = 0;
 };

@@ -21,12 +21,13 @@ namespace amx {
 // Keeping fewer tokens than these would take a page, and copy half of one, to save little.
 inline constexpr size_t kLeastRepeated = 8;
 
-// What every layer of one run does with its pages.
+// What every layer of one run does with its pages and states.
 struct PagePlan {
   std::vector<CachedStart> starts;
   std::vector<int32_t> block_table;
   std::vector<TokenStore> stores;
   std::vector<PageCopy> copies;
+  std::vector<StateStore> state_stores;
 };
 
 class PageTree {

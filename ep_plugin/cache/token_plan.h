@@ -67,7 +67,9 @@ struct RowStart {
   // Those before the first token whose result is wanted. A cache holds no results.
   size_t reusable = 0;
 
-  // A cache sets these two: how many it supplies, and the parent that stands for them.
+  // A cache sets these: how many its pages hold, how many of those it supplies, which for want of a
+  // recurrent state may be fewer, and the parent that stands for them.
+  size_t paged = 0;
   size_t cached = 0;
   int32_t parent = kNoParent;
 };

@@ -1,6 +1,7 @@
 add_library(kernels STATIC
-  activation_tables.cc blocking.cc cpu.cc crew.cc gate.cc int4_rounding.cc isa.cc key_path.cc
-  pack_weights.cc packed_weights.cc scratch.cc token_groups.cc tuning_file.cc unpack_row.cc)
+  activation_tables.cc blocking.cc chunks.cc cpu.cc crew.cc gate.cc int4_rounding.cc isa.cc
+  key_path.cc pack_weights.cc packed_weights.cc scratch.cc token_groups.cc tuning_file.cc
+  unpack_row.cc)
 target_link_libraries(kernels PRIVATE amx_settings)
 
 set(AMX_LEAVE_OUT "" CACHE STRING "Back ends that are not to be built, for a quicker check")

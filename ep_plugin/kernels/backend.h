@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <variant>
 
 #include "kernels/blocking.h"
 #include "kernels/cpu.h"
@@ -11,6 +13,7 @@
 #include "kernels/matrix.h"
 #include "kernels/packed_weights.h"
 #include "kernels/plan.h"
+#include "kernels/states.h"
 
 namespace amx {
 
@@ -79,17 +82,39 @@ struct AttentionSpec {
   KvPages pages = {};  // to which the plan refers
 };
 
+// A short convolution or, if its shape says so, a gated delta rule. The plan must be causal.
+struct RecurrenceSpec {
+  RecurrenceShape shape;
+  Matrix<const float> taps;  // [taps, channels], the earliest token's first
+  // Of a delta rule: for each value head, and then the norm of each one's result.
+  const float* rates = nullptr;
+  const float* step_bias = nullptr;
+  Norm norm = {};
+  States states = {};  // to which the plan refers
+};
+
 // If `up` is gated, its first half goes through the activation and multiplies the second.
 struct MlpSpec {
   LinearSpec up;
   LinearSpec down;
 };
 
+// A layer's mixer is the part in which tokens meet.
+struct AttentionMixer {
+  QkvSpec qkv;
+  AttentionSpec attention;
+  std::optional<LinearSpec> gate = std::nullopt;  // Its sigmoid multiplies attention's result.
+};
+
+struct RecurrentMixer {
+  LinearSpec projection;
+  RecurrenceSpec recurrence;
+};
+
 // Each of the two halves adds result_norm(half(norm(x))) to x. Any norm may be absent.
 struct LayerSpec {
   Norm attention_norm;
-  QkvSpec qkv;
-  AttentionSpec attention;
+  std::variant<AttentionMixer, RecurrentMixer> mixer;
   LinearSpec output;
   Norm attention_result_norm;
   Norm mlp_norm;
@@ -132,6 +157,13 @@ struct AttentionJob {
   AttentionSpec attention;
   Plan plan;
   const int64_t* query_rows = nullptr;
+  Matrix<float> out;
+};
+
+struct RecurrenceJob {
+  Matrix<const float> x;  // projected
+  RecurrenceSpec recurrence;
+  Plan plan;
   Matrix<float> out;
 };
 
@@ -192,6 +224,7 @@ class Backend {
   virtual void run(const LinearJob& job, const Context& context) const = 0;
   virtual void run(const QkvJob& job, const Context& context) const = 0;
   virtual void run(const AttentionJob& job, const Context& context) const = 0;
+  virtual void run(const RecurrenceJob& job, const Context& context) const = 0;
   virtual void run(const MlpJob& job, const Context& context) const = 0;
   virtual void run(const NormJob& job, const Context& context) const = 0;
   virtual void run(const SumTokensJob& job, const Context& context) const = 0;

@@ -196,9 +196,8 @@ void pack_rows(Matrix<const float> weights, std::span<const float> input_scales,
     for (size_t k = 0; k < shape.inputs; ++k) row[k] = weights[n][k] * inverse[k];
     if (shape.is_rotated()) portable::rotate(row.data(), row.size());
     const size_t column = shape.column_of(n);
-    float scale = packer.pack(
-        row,
-        {packed + layout.tiles + column / kPanelColumns * panel_bytes, column % kPanelColumns});
+    float scale = packer.pack(row, {packed + layout.tiles + column / kPanelColumns * panel_bytes,
+                                    column % kPanelColumns});
     if (!row_scales.empty()) scale *= row_scales[n];
     std::memcpy(packed + layout.column_scales + column * sizeof scale, &scale, sizeof scale);
   }

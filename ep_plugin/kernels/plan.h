@@ -1,4 +1,4 @@
-// The tokens of one run, as attention sees them. They form a tree (cache/token_plan.h makes it): a
+// The tokens of one run, as the mixers see them. They form a tree (cache/token_plan.h makes it): a
 // token's parent is the one before it in its row.
 #pragma once
 
@@ -10,10 +10,13 @@
 
 namespace amx {
 
+inline constexpr int32_t kNoState = -1;
+
 // The first tokens of a row, at the columns 0, 1, 2... The block table lists their pages in order.
 struct CachedStart {
   int32_t tokens;
-  int32_t first_entry;  // in the block table
+  int32_t first_entry;       // in the block table
+  int32_t state = kNoState;  // for recurrent mixers: that of the chunk with its last token
 };
 
 // A token's parent is another token of the run, or kNoParent, or else the end of a cached start.
@@ -34,6 +37,13 @@ struct PageCopy {
   int32_t end;  // the column at which they part
 };
 
+// The state (states.h) is to hold the token's chunk, up to the token.
+struct StateStore {
+  int32_t token;
+  int32_t state;
+  int32_t first_slot;  // It has those before already. If that is none, it has nothing at all.
+};
+
 struct Plan {
   std::span<const int32_t> parents = {};
   std::span<const int32_t> columns = {};  // each token's place in its row, from 0
@@ -51,6 +61,7 @@ struct Plan {
   std::span<const int32_t> block_table = {};
   std::span<const TokenStore> stores = {};
   std::span<const PageCopy> copies = {};  // after the stores, and in order
+  std::span<const StateStore> state_stores = {};
 
   size_t tokens() const { return parents.size(); }
   bool is_padding(size_t token) const { return token >= tokens() - padding; }

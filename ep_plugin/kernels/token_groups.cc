@@ -76,6 +76,8 @@ class Grouping {
     }
     for (const auto [token, page] : plan.stores)
       group_of(token).stores_.push_back({in_group_[token], page});
+    for (const auto [token, state, first_slot] : plan.state_stores)
+      group_of(token).state_stores_.push_back({in_group_[token], state, first_slot});
   }
 
   void add_query(int64_t token, size_t number) {
@@ -118,6 +120,7 @@ Plan TokenGroup::plan(const Plan& whole) const {
   part.places = {places_.data(), places_.empty() ? 0 : places_.size() / width, width};
   part.stores = stores_;
   part.copies = {};
+  part.state_stores = state_stores_;
   return part;
 }
 

@@ -30,6 +30,7 @@ class TokenGroup {
   std::vector<int32_t> columns_;
   std::vector<int32_t> places_;
   std::vector<TokenStore> stores_;
+  std::vector<StateStore> state_stores_;
   size_t padding_ = 0;
 };
 

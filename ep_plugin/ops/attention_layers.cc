@@ -15,13 +15,7 @@ AttentionLayers::AttentionLayers(const Attributes& attributes, std::vector<size_
       windows_(std::move(windows)),
       knows_padding_(attributes.find<int64_t>("padding_sees_keys").has_value()),
       knows_keyless_(attributes.find<std::string>("keyless").has_value()),
-      owners_(share_of(attributes.cache())),
-      prefix_(share_of(attributes.session()->prefix_cache())) {}
-
-AttentionLayers::Share AttentionLayers::share_of(std::shared_ptr<KvCache> cache) const {
-  const size_t first = cache ? cache->add_layers(spec_.heads, count()) : 0;
-  return {std::move(cache), first};
-}
+      share_(attributes, spec_.heads, count()) {}
 
 AttentionSpec AttentionLayers::spec(size_t layer, const RelativePositions& relative,
                                     const PlanTensor& plan,
@@ -29,8 +23,7 @@ AttentionSpec AttentionLayers::spec(size_t layer, const RelativePositions& relat
   AttentionSpec spec = spec_;
   spec.window = windows_[layer];
   spec.relative = relative;
-  const Share& share = plan.uses_prefix ? prefix_ : owners_;
-  if (share.cache) spec.pages = share.cache->layer(share.first_layer + layer);
+  spec.pages = share_.pages(layer, plan);
   if (layer == 0) plan.check_pages(spec.pages.count);
   require(relative.queries.data == nullptr || plan.starts.empty(),
           "bucket_queries cannot meet cached keys");

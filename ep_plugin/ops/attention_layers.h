@@ -1,14 +1,10 @@
 // The attention of one node's layers: what its attributes say, and its share of the caches.
 #pragma once
 
-#include <atomic>
-#include <memory>
 #include <span>
 #include <vector>
 
-#include "cache/kv_cache.h"
-#include "ops/operator.h"
-#include "ops/plan_tensor.h"
+#include "ops/cache_share.h"
 
 namespace amx {
 
@@ -28,37 +24,17 @@ class AttentionLayers {
   AttentionSpec spec(size_t layer, const RelativePositions& relative, const PlanTensor& plan,
                      std::span<const int64_t> query_rows) const;
 
-  // Calls run(plan). Of the runs that bring a template's fixed start, only one stores it.
-  template <class Run>
-  void follow(PlanTensor plan, const Run& run) const {
-    if (!plan.uses_prefix || plan.stores.empty()) return run(plan);
-    if (has_stored_prefix_.exchange(true)) {
-      plan.stores = {};
-      return run(plan);
-    }
-    try {
-      run(plan);
-    } catch (...) {
-      has_stored_prefix_ = false;
-      throw;
-    }
-    prefix_.cache->prefix_stored_in(count());
+  // Calls run(plan).
+  void follow(const PlanTensor& plan, const auto& run) const {
+    share_.follow(plan, &Plan::stores, run);
   }
 
  private:
-  struct Share {
-    std::shared_ptr<KvCache> cache;
-    size_t first_layer;
-  };
-  Share share_of(std::shared_ptr<KvCache> cache) const;
-
   AttentionSpec spec_;
   std::vector<size_t> windows_;
   bool knows_padding_;
   bool knows_keyless_;
-  Share owners_;
-  Share prefix_;
-  mutable std::atomic<bool> has_stored_prefix_ = false;
+  CacheShare share_;
 };
 
 }  // namespace amx

@@ -11,6 +11,7 @@
 #include "ops/norms.h"
 #include "ops/pack_tokens.h"
 #include "ops/qkv_projection.h"
+#include "ops/recurrences.h"
 #include "ops/rotary_table.h"
 #include "ops/sparse_head.h"
 #include "ops/sum_tokens.h"
@@ -23,8 +24,8 @@ template <class Visit>
 void for_each_operator(const Visit& visit) {
   const auto each = [&]<class... Ops> { (visit.template operator()<Ops>(), ...); };
   each.template operator()<CheckVersion, PackTokens, Embedding, RotaryTable, Layers, QkvProjection,
-                           Attention, Linear, Mlp, GatedMlp, RmsNorm, LayerNorm, Head, SparseHead,
-                           SumTokens, UnpackTokens>();
+                           Attention, ShortConvolution, GatedDeltaRule, Linear, Mlp, GatedMlp,
+                           RmsNorm, LayerNorm, Head, SparseHead, SumTokens, UnpackTokens>();
 }
 
 }  // namespace amx

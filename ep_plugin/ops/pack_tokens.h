@@ -78,7 +78,8 @@ class PackTokens {
                              .starts = pages.starts,
                              .block_table = pages.block_table,
                              .stores = pages.stores,
-                             .copies = pages.copies},
+                             .copies = pages.copies,
+                             .state_stores = pages.state_stores},
                             uses_prefix};
 
     std::ranges::copy(plan.ids, call.output<int64_t>(kTokens, {plan.ids.size()}));

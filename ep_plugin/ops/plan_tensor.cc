@@ -11,7 +11,7 @@
 namespace amx {
 namespace {
 
-constexpr size_t kHeaderSize = 7;
+constexpr size_t kHeaderSize = 8;
 constexpr size_t kPaddingHeaderSize = 2;  // its tokens, and the width of `places`
 constexpr const char* kDamaged = "the plan is damaged";
 
@@ -26,7 +26,7 @@ std::span<const int32_t> flat(Matrix<const int32_t> places) {
 
 auto page_lists_of(const PlanTensor& plan) {
   return std::array{as_integers(plan.starts), plan.block_table, as_integers(plan.stores),
-                    as_integers(plan.copies)};
+                    as_integers(plan.copies), as_integers(plan.state_stores)};
 }
 
 // Cuts a list off the front of `rest`.
@@ -68,7 +68,8 @@ size_t PlanTensor::size() const {
 
 void PlanTensor::write(int32_t* out) const {
   for (const bool value : {uses_prefix, cacheable, causal}) *out++ = value;
-  for (const size_t count : {starts.size(), block_table.size(), stores.size(), copies.size()})
+  for (const size_t count :
+       {starts.size(), block_table.size(), stores.size(), copies.size(), state_stores.size()})
     *out++ = static_cast<int32_t>(count);
   for (const auto list : page_lists_of(*this)) out = std::ranges::copy(list, out).out;
   if (padding > 0) {
@@ -87,6 +88,7 @@ PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
   plan.block_table = take<int32_t>(rest, tensor[4]);
   plan.stores = take<TokenStore>(rest, tensor[5]);
   plan.copies = take<PageCopy>(rest, tensor[6]);
+  plan.state_stores = take<StateStore>(rest, tensor[7]);
   plan.cacheable = tensor[1] != 0;
   require(plan.cacheable ? plan.causal : plan.starts.empty() && plan.stores.empty(), kDamaged);
   if (rest.size() > 2 * tokens + kPaddingHeaderSize && rest[0] > 0 && rest[1] > 0) {
@@ -101,7 +103,7 @@ PlanTensor PlanTensor::read(std::span<const int32_t> tensor, size_t tokens) {
   plan.parents = rest.first(tokens);
   plan.columns = rest.last(tokens);
 
-  for (const auto& [length, first_entry] : plan.starts) {
+  for (const auto& [length, first_entry, state] : plan.starts) {
     require(length > 0 && first_entry >= 0 &&
                 first_entry + pages_for(length) <= plan.block_table.size(),
             kDamaged);
@@ -119,6 +121,26 @@ void PlanTensor::check_pages(size_t count) const {
     require(is_below(token, tokens() - padding) && is_below(page, count), kDamaged);
   for (const auto& [from, to, end] : copies)
     require(is_below(from, count) && is_below(to, count) && end >= 0, kDamaged);
+}
+
+void PlanTensor::check_states(size_t count) const {
+  require(causal, "the plan is not causal, and a recurrent mixer needs it to be");
+  for (const CachedStart& start : starts) require(is_below(start.state, count), kDamaged);
+  for (const auto& [token, state, first_slot] : state_stores) {
+    require(is_below(token, tokens() - padding) && is_below(state, count) && first_slot >= 0,
+            kDamaged);
+  }
+  // A hole in a mask is computed like so many tokens of zeros.
+  size_t holes = 0;
+  for (size_t token = 0; token < tokens() - padding; ++token) {
+    const int32_t parent = parents[token];
+    int32_t next = 0;
+    if (parent != kNoParent)
+      next = parent >= 0 ? columns[parent] + 1 : starts[start_of_parent(parent)].tokens;
+    holes += columns[token] - next;
+  }
+  require(holes <= kMaxRunTokens, "the plan has holes of more than ", kMaxRunTokens,
+          " places in its mask, the limit for one run of a recurrent mixer");
 }
 
 }  // namespace amx

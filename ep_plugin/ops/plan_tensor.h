@@ -1,4 +1,4 @@
-// The `plan` tensor, from PackTokens to attention: a header, the four lists of a PagePlan, the
+// The `plan` tensor, from PackTokens to the mixers: a header, the five lists of a PagePlan, the
 // padding if any is computed, each token's parent, and each one's column.
 #pragma once
 
@@ -18,6 +18,7 @@ struct PlanTensor : Plan {
   // Any graph can supply the tensor, so nothing in it is taken on trust.
   static PlanTensor read(std::span<const int32_t> tensor, size_t tokens);
   void check_pages(size_t count) const;
+  void check_states(size_t count) const;
 };
 
 }  // namespace amx

@@ -13,6 +13,7 @@ from onnxruntime_ep_amx.export.unsupported import own_code, unknown_class, unkno
 from onnxruntime_ep_amx.messages import AmxError
 
 _PRETRAINING_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining")
+_OF_THE_WHOLE = ("model_type", "architectures", "id2label", "label2id", "problem_type")
 
 
 @functools.cache
@@ -48,6 +49,18 @@ def read_architecture(stored: Mapping[str, Any]) -> Architecture:
     if architecture.causal:
         config.only(use_bidirectional_attention=False)
     return architecture
+
+
+def with_text_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """A config with its text model's settings at the top, where all else looks for them."""
+    config = Config(stored)
+    family = families().get(_model_type(config))
+    if not family or not family.has_text_config:
+        return stored
+    text = config.section("text_config")
+    tied = config.flag("tie_word_embeddings") or Config(text).flag("tie_word_embeddings")
+    settings = {key: it for key, it in text.items() if it is not None and key not in _OF_THE_WHOLE}
+    return stored | settings | {"tie_word_embeddings": tied}
 
 
 def _model_type(config: Config) -> str:

@@ -30,7 +30,7 @@ _NOT_IMPLEMENTED: dict[str, Any] = {
 
 
 class Export(TaskExport):
-    classes = ("ForCausalLM",)
+    classes = ("ForCausalLM", "ForConditionalGeneration")
     cuts_texts = False  # Nor does transformers' generate heed the tokenizer's length.
 
     @staticmethod
@@ -38,7 +38,7 @@ class Export(TaskExport):
         model: SourceModel, options: ExportOptions, st: SentenceTransformersConfig | None
     ) -> Evidence:
         hints = _classifier_options(options) or model.holder("value_head.safetensors")
-        declares = "ForCausalLM" in str(model.config.get("architectures"))
+        declares = any(it in str(model.config.get("architectures")) for it in Export.classes)
         fits = declares and model.causal and model.logits is None
         return Evidence.SHAPE if fits and not hints else Evidence.NONE
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..constants import dims
-from ..operators import LAYER_INPUTS, add_operator, optional, required
+from ..operators import LAYER_INPUTS, RECURRENT, add_operator, optional, required
 from ..rewriting import DOMAIN, either_order, made_by, nodes_of, operand, replace, sole_user
 
 Operands = dict[str, ir.Value | None]
@@ -43,8 +43,8 @@ class _Stretch:
 
 def stack_layers(model: ir.Model) -> None:
     """A layer of any other build keeps a node for each of its parts."""
-    attentions = nodes_of(model.graph, "Attention", domain=DOMAIN)
-    layers = [layer for node in attentions if (layer := _match_layer(node))]
+    mixers = nodes_of(model.graph, "Attention", *RECURRENT, domain=DOMAIN)
+    layers = [layer for node in mixers if (layer := _match_layer(node))]
     stacks: list[tuple[_Stretch, list[_Stretch]]] = []
     for layer in layers:
         if not stacks or not _extends(stacks[-1][0], layer):
@@ -52,6 +52,7 @@ def stack_layers(model: ir.Model) -> None:
         whole, members = stacks[-1]
         whole.y, whole.nodes = layer.y, whole.nodes + layer.nodes
         members.append(layer)
+    stacks = [(whole, members) for whole, members in stacks if "heads" in whole.settings]
     taken = {node for layer in layers for node in layer.nodes}
     # From the last, so that each still finds its input.
     for whole, members in reversed(stacks):
@@ -64,42 +65,110 @@ def _extends(stack: _Stretch, layer: _Stretch) -> bool:
     return follows and "query_rows" not in stack.settings and stack.takes(layer.settings)
 
 
-def _match_layer(attention: ir.Node) -> _Stretch | None:
-    qkv = made_by(required(attention, "q"), "QkvProjection", DOMAIN)
-    output = _sole_operator(attention.outputs[0], "Linear")
-    if not qkv or not output or required(attention, "kv") is not qkv.outputs[1]:
+def _match_layer(node: ir.Node) -> _Stretch | None:
+    mixer = _match_attention(node) if node.op_type == "Attention" else _match_recurrence(node)
+    output = _sole_operator(mixer.y, "Linear") if mixer else None
+    first = _match_half(output, "attention") if output and not _activates(output) else None
+    mlp = _mlp_after(first.y) if first else None
+    if not mixer or not output or not first or not mlp:
         return None
-    first = _match_half(output, "attention")
-    if not first or output.attributes.get_string("activation", "none") != "none":
-        return None
-    mlp = _mlp_after(first.y)
-    second = _match_half(mlp, "mlp") if mlp else None
-    if not mlp or not second or not _take_norm(second, mlp, "mlp") or second.x is not first.y:
+    second = _match_half(mlp, "mlp")
+    if not second or not _take_norm(second, mlp, "mlp") or second.x is not first.y:
         return None
 
-    settings = {name: _attribute(attention, name) for name in _OF_ATTENTION}
-    settings |= {"plan": required(attention, "plan"), "activation": _attribute(mlp, "activation")}
-    nodes = [qkv, attention, *first.nodes, *second.nodes]
-    layer = _Stretch(first.x, second.y, nodes, settings, first.operands | second.operands)
-    if rows := optional(attention, "query_rows"):
-        gather = made_by(layer.x, "Gather")
-        if not gather or operand(gather, 1) is not rows or gather.attributes.get_int("axis", 0):
+    settings = {"plan": required(node, "plan"), "activation": _attribute(mlp, "activation")}
+    nodes = [*mixer.nodes, *first.nodes, *second.nodes]
+    operands = mixer.operands | first.operands | second.operands
+    layer = _Stretch(first.x, second.y, nodes, settings, operands, mixer.window)
+    if rows := mixer.settings.get("query_rows"):
+        if not (gather := _picking(layer.x, rows)):
             return None
         layer.x, layer.nodes = operand(gather), [gather, *nodes]
-        layer.settings["query_rows"] = rows
-    own = _present(epsilon=_attribute(qkv, "epsilon"))
-    if not all(map(layer.takes, (first.settings, second.settings, own))):
+    if not all(layer.takes(part.settings) for part in (mixer, first, second)):
         return None
-    if not _take_norm(layer, qkv, "attention") or not layer.is_sealed():
+    if not _take_norm(layer, mixer.nodes[0], "attention") or not layer.is_sealed():
         return None
 
-    layer.window = attention.attributes.get_int("window", 0)
-    layer.operands |= {name: optional(attention, name) for name in _RELATIVE}
-    layer.operands |= {name: optional(qkv, name) for name in ("q_gain", "k_gain", "rotary")}
     layer.operands |= {name: optional(mlp, name) for name in ("up", "up_bias", "down", "down_bias")}
-    for name, node in (("qkv", qkv), ("output", output)):
-        layer.operands |= {name: required(node, "weights"), f"{name}_bias": optional(node, "bias")}
+    layer.operands |= _gemm_operands(output, "output")
     return layer
+
+
+def _match_attention(attention: ir.Node) -> _Stretch | None:
+    """From the input of its projection to that of the output's."""
+    qkv = made_by(required(attention, "q"), "QkvProjection", DOMAIN)
+    if not qkv or required(attention, "kv") is not qkv.outputs[1]:
+        return None
+    rows = optional(attention, "query_rows")
+    settings = {name: _attribute(attention, name) for name in _OF_ATTENTION}
+    settings |= _present(epsilon=_attribute(qkv, "epsilon"), query_rows=rows)
+    operands = {name: optional(attention, name) for name in _RELATIVE}
+    operands |= {name: optional(qkv, name) for name in ("q_gain", "k_gain", "rotary")}
+    operands |= _gemm_operands(qkv, "qkv")
+    window = attention.attributes.get_int("window", 0)
+    x, y = required(qkv, "x"), attention.outputs[0]
+    mixer = _Stretch(x, y, [qkv, attention], settings, operands, window)
+    if not optional(qkv, "gain"):
+        _take_gate(mixer, rows)
+    return mixer
+
+
+def _take_gate(mixer: _Stretch, rows: ir.Value | None) -> None:
+    """The sigmoid of another GEMM on attention's input may multiply its result."""
+    product = sole_user(mixer.y)
+    if not product or product.op_type != "Mul":
+        return
+    factor = next(other for own, other in either_order(product) if own is mixer.y)
+    sigmoid = made_by(factor, "Sigmoid") if factor.shape == mixer.y.shape else None
+    gate = _plain_gemm(operand(sigmoid)) if sigmoid else None
+    if not sigmoid or not gate:
+        return
+    gather = _picking(required(gate, "x"), rows) if rows else None
+    if operand(gather or gate) is mixer.x:
+        mixer.y = product.outputs[0]
+        mixer.nodes += [*filter(None, [gather]), gate, sigmoid, product]
+        mixer.operands |= _gemm_operands(gate, "gate")
+
+
+def _match_recurrence(node: ir.Node) -> _Stretch | None:
+    projection = _plain_gemm(required(node, "x"))
+    if not projection or optional(projection, "bias"):
+        return None
+    settings = {name: attribute.value for name, attribute in node.attributes.items()}
+    settings["recurrence"] = node.op_type
+    operands: Operands = {"projection": required(projection, "weights")}
+    for name in RECURRENT[node.op_type]:
+        operands["head_gain" if name == "gain" else name] = required(node, name)
+    x, y = required(projection, "x"), node.outputs[0]
+    mixer = _Stretch(x, y, [projection, node], settings, operands)
+    # In a last layer, only the pooled tokens may go on.
+    if (gather := sole_user(y)) and gather.op_type == "Gather":
+        if operand(gather) is not y or gather.attributes.get_int("axis", 0):
+            return None
+        mixer.y, mixer.nodes = gather.outputs[0], [*mixer.nodes, gather]
+        settings["query_rows"] = operand(gather, 1)
+    return mixer
+
+
+def _picking(value: ir.Value, rows: ir.Value) -> ir.Node | None:
+    gather = made_by(value, "Gather")
+    picks = gather and operand(gather, 1) is rows and not gather.attributes.get_int("axis", 0)
+    return gather if picks else None
+
+
+def _plain_gemm(value: ir.Value) -> ir.Node | None:
+    linear = made_by(value, "Linear", DOMAIN)
+    return (
+        linear if linear and not _activates(linear) and not optional(linear, "residual") else None
+    )
+
+
+def _activates(linear: ir.Node) -> bool:
+    return linear.attributes.get_string("activation", "none") != "none"
+
+
+def _gemm_operands(node: ir.Node, name: str) -> Operands:
+    return {name: required(node, "weights"), f"{name}_bias": optional(node, "bias")}
 
 
 def _mlp_after(x: ir.Value) -> ir.Node | None:
@@ -128,7 +197,7 @@ def _match_half(last: ir.Node, half: str) -> _Stretch | None:
 def _take_norm(stretch: _Stretch, first: ir.Node, half: str) -> bool:
     """Finds how the half's first node reads its residual, `stretch.x`. False if it does not."""
     x = required(first, "x")
-    if gain := optional(first, "gain"):
+    if first.op_type != "Linear" and (gain := optional(first, "gain")):
         stretch.operands[f"{half}_gain"] = gain
         settings = {"epsilon": _attribute(first, "epsilon"), "layer_norm": 0, "post_norm": 0}
         return x is stretch.x and stretch.takes(settings)

@@ -13,7 +13,6 @@ from ..rewriting import (
     either_order,
     given,
     made_by,
-    nodes_of,
     operand,
     remove_unused,
     replace,

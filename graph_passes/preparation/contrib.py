@@ -8,8 +8,10 @@ import onnx_ir as ir
 from .. import building
 from ..building import Before
 from ..constants import dims
+from ..recognition.mixers import is_mixer
 from ..rewriting import (
     CONTRIB,
+    PADDED,
     NotFusable,
     given,
     made_by,
@@ -30,7 +32,7 @@ Results = Sequence[ir.Value | None]
 
 def lower_contrib(model: ir.Model) -> None:
     for node in list(model.graph):
-        if not node.domain and node.op_type != "SimplifiedLayerNormalization":
+        if is_mixer(node) or (not node.domain and node.op_type != "SimplifiedLayerNormalization"):
             continue
         name = f"{node.domain}:{node.op_type}"
         if node.domain not in ("", CONTRIB) or node.op_type not in LOWERINGS:
@@ -42,7 +44,7 @@ def lower_contrib(model: ir.Model) -> None:
                     raise NotFusable(f"it uses output {index} of {name}", output)
                 replace(output, result)
     remove_unused(model)
-    for domain in set(model.opset_imports) - {""}:
+    for domain in set(model.opset_imports) - {"", PADDED}:
         del model.opset_imports[domain]
 
 

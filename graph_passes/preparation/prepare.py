@@ -5,6 +5,7 @@ import onnx_ir as ir
 from ..constants import dims
 from ..inputs import Text, find_inputs
 from ..probing import Probe
+from ..recognition.mixers import recognise_mixers
 from ..rewriting import NotFusable, nodes_of, operand
 from .contrib import finish_transposes, lower_contrib
 from .idle_nodes import remove_idle_nodes
@@ -19,7 +20,11 @@ from .standardize import merge_duplicates, standardize
 
 def prepare(model: ir.Model, max_length: int) -> Probe:
     graph = model.graph
+    recognise_mixers(model)
     standardize(model)
+    for node in graph.all_nodes():
+        if node.op_type in ("Loop", "Scan", "SequenceMap"):
+            raise NotFusable("it has a loop", node.outputs[0])
     raise_opset(model)
     dequantize_activations(model)
     dequantize_weights(model)

@@ -11,6 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from ..building import Before
 from ..constants import Array, add_constant, dims, is_weight
 from ..inputs import Inputs, Text, takes_one_row
+from ..operators import mixed_width
+from ..recognition.mixers import is_mixer
 from ..rewriting import NotFusable, nodes_of, operand, remove_unused, replace
 
 # Four primes, so that the ratio of a dimension's two sizes tells what it is made of.
@@ -107,6 +109,10 @@ def _trace(
         operands = list(filter(None, node.inputs))
         if node.op_type == "If":
             _take_branch(model.graph, node, known)
+            continue
+        if is_mixer(node):
+            width = mixed_width(node.op_type, node.attributes.get_int)
+            types[node.outputs[0]] = ir.DataType.FLOAT, (*types[operand(node)][1][:-1], width)
             continue
         try:
             if node.op_type == "Shape":

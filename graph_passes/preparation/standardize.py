@@ -20,8 +20,6 @@ def standardize(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.domain == DOMAIN:
             raise NotFusable("it is fused already")
-        if node.op_type in ("Loop", "Scan", "SequenceMap"):
-            raise NotFusable("it has a loop", node.outputs[0])
         for value in node.outputs:
             value.shape = None  # What a graph declares may be stale. `shapes` finds the truth.
     ir.passes.Sequential(

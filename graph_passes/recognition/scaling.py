@@ -1,7 +1,5 @@
 """Constant factors move into the weights of a GEMM."""
 
-import dataclasses
-
 import numpy as np
 import onnx_ir as ir
 

@@ -10,7 +10,7 @@ from onnxruntime_ep_amx import _native
 from ..building import Before
 from ..constants import dims, scalar
 from ..inputs import Text
-from ..operators import OPSET, add_operator, required, update
+from ..operators import OPSET, RECURRENT, add_operator, required, update
 from ..probing import Probe
 from ..recognition.attention import Findings
 from ..rewriting import (
@@ -66,6 +66,10 @@ def remove_padding(
         update(node, plan=plan)
         if probe.computes_padding:
             update(node, **attention.padding[node]._asdict())
+    for node in nodes_of(graph, *RECURRENT, domain=PADDED):
+        if not causal:
+            raise NotFusable("it has recurrent layers, and no causal attention", node.outputs[0])
+        update(node, plan=plan)
 
     exits = {x for read in parts.values() for x in read & stream}
     for value in [value for node in graph for value in node.outputs if value in exits]:

@@ -23,6 +23,7 @@ from tests.support.declaring import (
 )
 from tests.support.families import CASES, as_gte_qwen2, as_new_gte
 from tests.support.folders import RECIPES
+from tests.support.hybrids import make_hybrid
 from tests.support.reference import load_reference
 from tests.support.static import TABLE, save_model2vec
 
@@ -288,3 +289,8 @@ def test_a_flipped_bit_is_found(verify, exported, file):
     content[-9] ^= 1
     path.write_bytes(content)
     assert f"{file} does not match its checksum" in verify("out", status=1).err
+
+
+@pytest.mark.parametrize("head", ["causal", "score", "tag"])
+def test_a_checkpoint_with_a_vision_tower_beside_its_text_model(verify, head):
+    verify(amx.export_model(make_hybrid(Path("checkpoint"), "qwen3_5", head), "out"), "--rows", 2)

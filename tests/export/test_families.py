@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     token_ids,
 )
 from tests.support.families import CASES, FAMILIES, TAGGERS
+from tests.support.hybrids import HYBRIDS
 from tests.support.reference import (
     FP32_TOLERANCE,
     load_reference,
@@ -47,10 +48,8 @@ def assert_exports(checkpoint, out, expected=None, rows=ROWS, **options):
 
 def test_the_table_holds_every_family():
     only_in_own_code = {"new", "jina_bert"}  # test_own_code.py has these.
-    assert {case.family for case in CASES.values()} == set(families()) - only_in_own_code - {
-        "dinov2",
-        "vit",
-    }
+    tested_apart = {"dinov2", "vit", *HYBRIDS, *only_in_own_code}
+    assert {case.family for case in CASES.values()} == set(families()) - tested_apart
 
 
 @pytest.mark.parametrize("case", CASES)

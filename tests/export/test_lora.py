@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     token_ids,
 )
 from tests.support.families import FAMILIES, TAGGERS
+from tests.support.hybrids import make_hybrid
 from tests.support.reference import (
     FP32_TOLERANCE,
     open_rows,
@@ -113,6 +114,15 @@ def test_every_family(tmp_path, out, case, head):
     model = train(base, tmp_path / "adapter", head, target_modules=LINEAR, modules_to_save=saved)
     export_model(tmp_path / "adapter", out, fuse=False)
     assert relative_error(open_rows(out)(ROWS), reference_outputs(model, ROWS)) < FP32_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+def test_recurrent_mixers(tmp_path, out, family):
+    base = make_hybrid(tmp_path / "base", family, outliers=False)
+    model = train(base, tmp_path / "adapter", "causal", target_modules="all-linear")
+    export_model(tmp_path / "adapter", out, fuse=False, labels={"a": "no", "b": "yes"})
+    expected = reference_logits(model, ROWS, token_ids(["no", "yes"]))
+    assert relative_error(open_rows(out)(ROWS), expected) < FP32_TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -243,6 +243,21 @@ def test_attention_of_padding(case, causal, sees_keys, keyless):
     case.check(case.op("UnpackTokens", result, rows), within=2 * PRODUCT["bf16"])
 
 
+def test_recurrent_mixers(case):
+    feeds = ragged()
+    tokens = int(feeds["attention_mask"].sum())
+    plan = case.pack(feeds, pooling="none")[2]
+    x, taps = case.noise(tokens, 3 * 21), case.weights(3, 21)
+    convolved = case.op("ShortConvolution", x, plan, taps, kernel_size=3, channels=21)
+
+    sizes = {"key_heads": 2, "value_heads": 4, "key_dim": 9, "value_dim": 21, "kernel_size": 4}
+    rates = add_constant(case.graph, "rates", np.float32([0.01, 0.1, 1, 10]))
+    weights = case.weights(4, 120), rates, case.weights(4), case.weights(21)
+    x = case.noise(tokens, 120 + 8 + 84)
+    recalled = case.op("GatedDeltaRule", x, plan, *weights, epsilon=1e-5, **sizes)
+    case.check(convolved, recalled, within=FP32_TOLERANCE)
+
+
 def test_layer_norm(case):
     x, gain, bias = case.noise(TOKENS, 75), case.weights(75), case.weights(75)
     case.check(case.op("LayerNorm", x, gain, bias, epsilon=0.1), within=FP32_TOLERANCE)

@@ -9,6 +9,7 @@
 #include "cache_check.h"
 #include "draws.h"
 #include "layers_check.h"
+#include "recurrence_check.h"
 #include "reference.h"
 #include "sparse_head_check.h"
 
@@ -192,6 +193,8 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"QKV", check_qkv},
     {"attention", check_attention},
     {"decoding", check_decoding},
+    {"recurrence", check_recurrence},
+    {"recurrent states", check_states},
     {"layers", check_layers},
     {"RMSNorm", check_rms_norm},
     {"LayerNorm", check_layer_norm},

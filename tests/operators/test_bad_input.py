@@ -57,6 +57,16 @@ def valid(op_type):
             {"q": floats(2, 24), "kv": floats(5, 24), "plan": plan, "query_rows": picked},
             dict(scale=0.5, window=3, **LAYOUT),
         ),
+        "ShortConvolution": (
+            {"x": floats(5, 21), "plan": plan, "taps": floats(3, 7)},
+            {"kernel_size": 3, "channels": 7},
+        ),
+        "GatedDeltaRule": (
+            {"x": floats(5, 30), "plan": plan, "taps": floats(4, 16), "gain": floats(5)}
+            | {"rates": floats(2) ** 2, "step_bias": floats(2)},
+            {"kernel_size": 4, "key_heads": 1, "value_heads": 2, "key_dim": 3, "value_dim": 5}
+            | {"epsilon": 1e-6},
+        ),
         "Linear": (
             {"x": x, "weights": pack(floats(7, 20)), "bias": floats(7), "residual": floats(5, 7)},
             {},
@@ -100,6 +110,8 @@ FREE_AXES = {
     "RotaryTable": [("positions", 0), ("frequencies", 0)],
     "QkvProjection": [("query_rows", 0)],
     "Attention": [],
+    "ShortConvolution": [],
+    "GatedDeltaRule": [],
     "Linear": [],
     "GatedMlp": [("x", 0)],
     "Mlp": [],
@@ -209,6 +221,20 @@ def test_any_plan_is_refused_or_followed(data, value):
     assert_array_equal(run(), expected)
 
 
+@pytest.mark.parametrize("op_type", ["ShortConvolution", "GatedDeltaRule"])
+def test_any_plan_of_a_recurrence_is_refused_or_followed(op_type):
+    inputs, attributes = valid(op_type)
+    plan = plan_for([range(5)], [[0, 1, 1, 0, 1]], shows_padding=1)[2]
+    run = open_node(op_type, inputs | {"plan": plan}, **attributes)
+    for index in range(len(plan)):
+        for value in (*range(-2, 8), -(2**31), 2**24 - 1, 2**31 - 1):
+            try:
+                assert np.isfinite(run(plan=with_element(plan, index, value))).all()
+            except REFUSALS as error:
+                assert "the plan" in str(error)
+    assert_refused(op_type, "not causal", plan=plan_for([range(5)], [[1] * 5], causal=0)[2])
+
+
 def attention_with_padding(**attributes):
     plan = plan_for([range(5)], [[0, 1, 1, 0, 1]], shows_padding=1)[2]
     inputs, usual = valid("Attention")
@@ -296,6 +322,9 @@ def test_weights_that_disagree():
         ("Attention", {"heads": 4.0}, "attribute heads is missing, or of another type"),
         ("Attention", dict.fromkeys(LAYOUT, 2**30), "kv has the shape"),
         ("Attention", {"scale": np.inf}, "attribute scale is inf"),
+        ("ShortConvolution", {"kernel_size": 9}, "kernel_size is 9, outside 1 to 8"),
+        ("GatedDeltaRule", {"key_heads": 3}, "must be a multiple of key_heads"),
+        ("GatedDeltaRule", {"value_dim": 2**30}, "attribute value_dim is 1073741824"),
         ("GatedMlp", {"epsilon": np.nan}, "attribute epsilon is nan"),
         ("RmsNorm", {"epsilon": -1.0}, "attribute epsilon is -1"),
         (

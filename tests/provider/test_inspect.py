@@ -6,6 +6,7 @@ import shutil
 
 import onnx
 import pytest
+from safetensors.torch import load_file
 
 import onnxruntime_ep_amx as amx
 from onnxruntime_ep_amx import _native
@@ -16,6 +17,7 @@ from tests.provider.graphs import INPUTS, OUTPUTS, QKV, every_kernel, make_model
 from tests.support.checkpoints import AWKWARD, DECODER, make_checkpoint
 from tests.support.families import FAMILIES, WINDOW
 from tests.support.graphs import unstacked
+from tests.support.hybrids import make_hybrid
 
 AMX, CPU = "AmxExecutionProvider", "CPUExecutionProvider"
 
@@ -93,6 +95,19 @@ def test_a_fused_model(inspect, tmp_path):
     text, costs = inspect(whole, "--batch", batch, "--tokens", tokens)
     assert re.search("Amx a fused operator .*1 Layers", text)
     assert costs[AMX, "Layers"][0] == of_parts
+
+
+@pytest.mark.parametrize(
+    ("family", "recurrent"), [("lfm2", 0), ("qwen3_5_text", 2 * 3 * 4 * 20 * 70)]
+)
+def test_recurrent_layers(inspect, tmp_path, family, recurrent):
+    """A lone token meets each matrix of the layers once, and one key in each that attends."""
+    checkpoint = make_hybrid(tmp_path / "checkpoint", family)
+    tensors = load_file(checkpoint / "model.safetensors")
+    matrices = sum(x.numel() for name, x in tensors.items() if "layers" in name and x.ndim == 2)
+    attention = sum(2 * x.shape[1] for name, x in tensors.items() if "self_attn.o" in name)
+    _, costs = inspect(amx.export_model(checkpoint, tmp_path / "out"), "--tokens", 1)
+    assert costs[AMX, "Layers"][0] == 2 * (matrices + attention + recurrent)
 
 
 def test_joint_gemms_and_residuals(outruns_stock, inspect):

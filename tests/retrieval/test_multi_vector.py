@@ -16,6 +16,7 @@ from onnxruntime_ep_amx.messages import AmxError
 from tests.support.checkpoints import edit_config
 from tests.support.declaring import HIDDEN, make_decoder
 from tests.support.families import FAMILIES
+from tests.support.hybrids import HYBRIDS
 from tests.support.retrievers import (
     TEXTS,
     make_encoder,
@@ -110,10 +111,12 @@ def test_a_layout_gives_the_librarys_vectors(layout, base, tmp_path, in_fp32):
     assert_agrees(in_fp32(checkpoint, **chosen), checkpoint)
 
 
-@pytest.mark.parametrize("family", ["roberta", "modernbert", "qwen3"])
+@pytest.mark.parametrize("family", ["roberta", "modernbert", "qwen3", "lfm2"])
 def test_a_fused_model_computes_the_expansion_that_no_token_sees(family, tmp_path):
     if family == "qwen3":
         base = make_decoder(tmp_path / "base")
+    elif family == "lfm2":
+        base = make_decoder(tmp_path / "base", family=family, **HYBRIDS[family])
     else:
         base = make_encoder(tmp_path / "base", family, **FAMILIES[family].config)
     checkpoint = save_multi_vector(tmp_path / "model", base, query_expansion=FIXED)

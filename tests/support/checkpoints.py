@@ -108,6 +108,8 @@ def make_model(family="qwen3", head="score", *, seed=0, **config):
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name.lower() and not name.endswith("bias"):
             parameter.add_(0.3 * noise)
+        elif name.endswith("A_log"):  # From heads that forget at once to those that hardly do.
+            parameter.copy_(torch.linspace(2, -6, len(parameter)))
         elif name.endswith("bias") or re.search("embed|attention_bias", name):
             parameter.copy_(0.5 * noise)
         else:

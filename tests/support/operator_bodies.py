@@ -3,12 +3,14 @@
 They differ from the kernels in two ways: weights are plain [outputs, inputs] matrices, and the
 plan shares and repeats no tokens, so that it need only hold each token's row and column, whether it
 is attended, and `causal`. Padding lies among the attended tokens, in the order of the cells.
+The recurrent mixers are loops in NumPy, and only by themselves: `layers` has attention alone.
 """
 
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxscript
 
@@ -170,6 +172,66 @@ def attention(
     return op.Flatten(op.Einsum(weights, v, equation="qkh,khc->qhc"))
 
 
+def _of_each_row(x: Tensor, plan: Tensor, mix: Callable[[Tensor], Tensor]) -> Tensor:
+    """`mix` gets a row's places, with zeros for those that are not attended."""
+    rows, columns, mask, _ = plan.reshape(4, -1)
+    places = np.zeros((rows.max() + 1, columns.max() + 1, x.shape[1]), x.dtype)
+    places[rows, columns] = x * mask[:, None]
+    return op.Identity(np.float32([mix(row) for row in places])[rows, columns])
+
+
+def _convolved(x: Tensor, taps: Tensor) -> Tensor:
+    before = np.pad(x, [(len(taps) - 1, 0), (0, 0)])
+    return sum(tap * before[index:][: len(x)] for index, tap in enumerate(taps))
+
+
+def short_convolution(x: Tensor, plan: Tensor, taps: Tensor, **_: int) -> Tensor:
+    def mix(row: Tensor) -> Tensor:
+        b, c, x = np.split(row, 3, axis=1)
+        return c * _convolved(b * x, taps)
+
+    return _of_each_row(x, plan, mix)
+
+
+def gated_delta_rule(
+    x: Tensor,
+    plan: Tensor,
+    taps: Tensor,
+    rates: Tensor,
+    step_bias: Tensor,
+    gain: Tensor,
+    *,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    epsilon: float,
+    **_: int,
+) -> Tensor:
+    def sigmoid(x: Tensor) -> Tensor:
+        return 1 / (1 + np.exp(-x))
+
+    def unit(x: Tensor) -> Tensor:
+        x = x.reshape(key_heads, 1, key_dim).repeat(value_heads // key_heads, axis=0)
+        return x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+
+    def mix(row: Tensor) -> Tensor:
+        ends = taps.shape[1] + value_heads * np.arange(3)
+        qkv, strengths, steps, gates = np.split(row, ends, axis=1)
+        qkv, decays = _convolved(qkv, taps), (1 + np.exp(steps + step_bias)) ** -rates
+        matrices, results = np.zeros((value_heads, key_dim, value_dim)), []
+        for token, strength, decay in zip(qkv * sigmoid(qkv), strengths, decays, strict=True):
+            q, k, v = np.split(token, key_heads * key_dim * np.arange(1, 3))
+            matrices *= decay[:, None, None]
+            error = v.reshape(value_heads, 1, value_dim) - unit(k) @ matrices
+            matrices += unit(k).swapaxes(1, 2) * sigmoid(strength)[:, None, None] * error
+            y = unit(q) @ matrices / np.sqrt(key_dim)
+            results.append(y / np.sqrt((y * y).mean(-1, keepdims=True) + epsilon) * gain)
+        return np.reshape(results, gates.shape) * gates * sigmoid(gates)
+
+    return _of_each_row(x, plan, mix)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": op.Relu,
@@ -313,6 +375,8 @@ BODIES: dict[str, Callable[..., Any]] = {
     "Layers": layers,
     "QkvProjection": qkv_projection,
     "Attention": attention,
+    "ShortConvolution": short_convolution,
+    "GatedDeltaRule": gated_delta_rule,
     "Linear": linear,
     "Mlp": mlp,
     "GatedMlp": gated_mlp,

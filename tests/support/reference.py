@@ -19,6 +19,7 @@ HEADS = {
     "SequenceClassification": "score",
     "TokenClassification": "tag",
     "CausalLM": "causal",
+    "ConditionalGeneration": "causal",
     "MaskedLM": "masked",
     "": "none",
 }

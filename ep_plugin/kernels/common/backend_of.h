@@ -66,6 +66,10 @@ class BackendOf final : public Backend {
     copy_pages(job.attention, job.plan.copies);
   }
 
+  void run(const RecurrenceJob& job, const Context& context) const override {
+    recur(job, cut_into_chunks(job.plan), context);
+  }
+
   void run(const MlpJob& job, const Context& context) const override {
     mlp({{job.x}, job.norm}, job.mlp, {{job.out}, {job.residual}}, {context, gemm_for});
   }

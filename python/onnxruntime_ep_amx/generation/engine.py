@@ -131,7 +131,7 @@ class Engine:
             if shared := len(pages & held):
                 room += PAGE_TOKENS * (shared + 1)  # A row's first tokens take two pages.
             held |= pages
-            if room < 0 < index and cache.capacity:
+            if (room < 0 or index >= cache.rows) and index and cache.capacity:
                 self._warn_of_cache("some wait until others have ended")
                 for waiting in replies[index:]:
                     waiting.computed = 0  # Its pages may be gone when its turn comes.

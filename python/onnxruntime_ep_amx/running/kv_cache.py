@@ -73,6 +73,11 @@ class KvCache:
         """For all rows together, in the units of `room_for`."""
         return self.capacity + _native.PAGE_TOKENS
 
+    @functools.cached_property
+    def rows(self) -> int:
+        """How many can grow side by side, however short. Recurrent states may make that few."""
+        return self._counters()[1]
+
     @staticmethod
     def room_for(length: int) -> int:
         """What a growing row takes of the room.
@@ -91,7 +96,7 @@ class KvCache:
         return found.value
 
     def stats(self) -> Stats:
-        return Stats(*self._counters()[1:])
+        return Stats(*self._counters()[2:])
 
     @contextmanager
     def run(self, keep: Keep, scoped_ids: NDArray[np.int64] | None = None) -> Iterator[None]:
@@ -109,7 +114,7 @@ class KvCache:
             _call("EndRun", ctypes.c_bool(succeeded))
 
     def _counters(self) -> list[int]:
-        counters = (ctypes.c_uint64 * (1 + len(Stats._fields)))()
+        counters = (ctypes.c_uint64 * (2 + len(Stats._fields)))()
         _call("Stats", self._number, counters)
         return list(counters)
 

@@ -40,8 +40,22 @@ def _layer(node: ir.Node, inputs: dict[str, ir.Value], mask: AttentionMask) -> L
     heads, kv_heads, size = (node.attributes[x].as_int() for x in ("heads", "kv_heads", "head_dim"))
     (up_columns, hidden), (_, width) = _shape(inputs["up"]), _shape(inputs["down"])
     mlp_matrices = 3 if up_columns >= 2 * width else 2
-    per_query = hidden * (2 * heads * size + mlp_matrices * width)
+    mlp = hidden * mlp_matrices * width
+    if "projection" in inputs:
+        return _recurrent_layer(node, inputs, mask, mlp)
+    per_query = hidden * heads * size * (3 if "gate" in inputs else 2) + mlp
     return Layer(mask, heads * size, hidden * 2 * kv_heads * size, per_query)
+
+
+def _recurrent_layer(
+    node: ir.Node, inputs: dict[str, ir.Value], mask: AttentionMask, mlp: int
+) -> Layer:
+    """A delta rule reads its matrices for a token's key and for its query, and updates them."""
+    (_, hidden), (_, mixed) = _shape(inputs["projection"]), _shape(inputs["output"])
+    names = ("key_heads", "key_dim", "value_heads")
+    key_heads, key_dim, value_heads = (node.attributes.get_int(name, 0) for name in names)
+    projected = 2 * (key_heads * key_dim + value_heads + mixed) if key_dim else 3 * mixed
+    return Layer(mask, 0, hidden * projected + 3 * key_dim * mixed, hidden * mixed + mlp)
 
 
 def _shape(packed: ir.Value) -> tuple[int, int]:

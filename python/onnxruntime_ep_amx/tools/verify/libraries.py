@@ -33,10 +33,8 @@ class Library(ABC):
     @property
     def token_limit(self) -> int:
         """The longest text that the model has positions for."""
-        config, embeddings = (
-            self.network.config,
-            getattr(self.network.base_model, "embeddings", None),
-        )
+        config = self.network.config.get_text_config()
+        embeddings = getattr(self.network.base_model, "embeddings", None)
         limit = int(getattr(config, "n_positions", config.max_position_embeddings))
         # RoBERTa's and MPNet's positions start after the pad id.
         pad_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)

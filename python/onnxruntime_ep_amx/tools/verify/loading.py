@@ -141,10 +141,11 @@ def load_classifier(files: Files, tokenizer: Any, labels: int, head_bias: bool) 
         return network
 
     network = _load(kind, files.model, num_labels=labels, ignore_mismatched_sizes=True)
-    config = network.config
+    config = network.config.get_text_config()
     if (files.adapter / "config.json").exists():
         trained = json.loads((files.adapter / "config.json").read_bytes())
-        config.update({k: trained[k] for k in ("pad_token_id", "problem_type") if k in trained})
+        for its in (config, network.config):
+            its.update({k: trained[k] for k in ("pad_token_id", "problem_type") if k in trained})
     elif tokenizer.pad_token_id is not None and (
         config.pad_token_id is None or files.tokenizer == files.adapter
     ):
