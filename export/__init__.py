@@ -121,7 +121,8 @@ def write_export(
     with replacing(output_dir, sources=[each.folder for each in checkpoint.sources]) as staged:
         plan.write_tokenizer(staged)
         public = interface(graph).difference(plan.private_outputs)
-        fusing = {"max_length": checkpoint.architecture.max_length} | plan.fusing_options()
+        fusing = plan.fusing_options()
+        fusing.setdefault("max_length", checkpoint.architecture.max_length)
         write_folder(staged, graph, plan.config, plan.manifest, public, **fusing)
     plan.log_summary()
     return ExportResult(Path(output_dir), checkpoint.sources, plan.declared_task)

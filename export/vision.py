@@ -22,7 +22,7 @@ class VisionTransformer(Transformer):
 
     def add_inputs(self) -> None:
         op, tokens = self.op, self.patches.tokens(self.size)
-        shape = "batch", 3, *self.size
+        shape: list[int | str] = ["batch", 3, *self.size]
         self.pixels = self.builder.input("pixel_values", ir.DataType.FLOAT, shape)
         self.batch = op.Shape(self.pixels, end=1)
         self.columns = op.initializer(ir.tensor(np.arange(tokens)), "columns")

@@ -38,7 +38,8 @@ def fuse_and_save(
     A graph that was given to us keeps its results at padding, and is compared with what was saved.
     """
     fused = model.clone() if is_foreign else model
-    report = fuse(fused, **{"zero_padding": not is_foreign} | options)
+    options.setdefault("zero_padding", not is_foreign)
+    report = fuse(fused, **options)
     after_fusing(fused, report)
     path = save_model(fused, folder)
     if is_foreign:

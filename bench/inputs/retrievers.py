@@ -64,5 +64,6 @@ def _network(checkpoint: Path, name: str) -> Any:
     network = BertForTokenClassification.from_pretrained(
         checkpoint, attn_implementation="eager", num_labels=len(projection)
     )
-    network.classifier.weight, network.classifier.bias = torch.nn.Parameter(projection), None
+    network.classifier.weight = torch.nn.Parameter(projection)
+    network.classifier.register_parameter("bias", None)
     return network

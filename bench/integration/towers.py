@@ -107,7 +107,10 @@ def _open(case: Case, side: str, sample: Inputs) -> list[Any]:
 
 
 def _time(inputs: Inputs) -> float:
-    return timed(lambda each: _program(*each))(inputs)
+    def run(each: Inputs) -> object:
+        return _program(*each)
+
+    return timed(run)(inputs)
 
 
 def main() -> None:

@@ -105,7 +105,7 @@ def _load_peer(checkpoint: Path, graph: Path, batch_size: int) -> Run:
     from transformers.image_utils import load_image
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    processor = AutoImageProcessor.from_pretrained(checkpoint)  # type: ignore[no-untyped-call]
+    processor = AutoImageProcessor.from_pretrained(checkpoint)
     options = ort.SessionOptions()
     options.intra_op_num_threads = machine.THREADS
     session = ort.InferenceSession(graph, options)

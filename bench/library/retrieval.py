@@ -33,11 +33,11 @@ MAX_TOKENS, VOCABULARY = 512, 30_522
 class Workload(NamedTuple):
     name: str
     texts: Sequence[str]
-    count: int  # In one call.
+    size: int  # In one call.
     batch_sizes: Sequence[int]  # For the peers to try.
 
     def draw(self, random: np.random.Generator) -> list[str]:
-        chosen = random.choice(len(self.texts), min(self.count, len(self.texts)), replace=False)
+        chosen = random.choice(len(self.texts), min(self.size, len(self.texts)), replace=False)
         return sorted((self.texts[index] for index in chosen), key=len, reverse=True)
 
 
@@ -55,7 +55,7 @@ def compare(model: Retriever, workloads: Sequence[Workload], rounds: int) -> Ite
             library.call(_load, loaders[name])
         for workload in workloads:
             for row in _race(libraries, workload, rounds):
-                yield [model.name, f"{workload.count} {workload.name}", *row]
+                yield [model.name, f"{workload.size} {workload.name}", *row]
 
 
 def _race(

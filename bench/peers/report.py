@@ -30,8 +30,9 @@ CPU_NAMES = {
     "family 26, model 2)": "AMD Zen 5",
     "family 6, model 85)": "Intel Skylake",
     "family 6, model 106)": "Intel Ice Lake",
+    "family 6, model 207)": "Intel Emerald Rapids",
 }
-HEADLINE_CPU = "Intel Ice Lake"
+HEADLINE_CPU = "Intel Emerald Rapids"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
 _PLACE = re.compile(r"(?<=<!-- bench report: )(\w+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 

@@ -143,7 +143,7 @@ def _match_recurrence(node: ir.Node) -> _Stretch | None:
     mixer = _Stretch(x, y, [projection, node], settings, operands)
     # In a last layer, only the pooled tokens may go on.
     if (gather := sole_user(y)) and gather.op_type == "Gather":
-        if operand(gather) is not y or gather.attributes.get_int("axis", 0):
+        if operand(gather) is not y or gather.attributes.get_int("axis", 0) != 0:
             return None
         mixer.y, mixer.nodes = gather.outputs[0], [*mixer.nodes, gather]
         settings["query_rows"] = operand(gather, 1)
@@ -234,8 +234,7 @@ def _replace(stack: _Stretch, layers: list[_Stretch]) -> None:
         tensors=list(places),
         operands=operands,
         windows=[layer.window for layer in layers],
-        **stack.settings,
-        **stack.operands,
+        **(stack.settings | stack.operands),
     )
     replace(stack.y, node.outputs[0])
     assert last.graph is not None

@@ -61,7 +61,7 @@ def _matmul_bnb4(op: Before, node: ir.Node) -> ir.Value:
 
     def decode() -> Array:
         codes = np.stack(np.divmod(read(), 16), axis=-1).ravel()[: rows * width]
-        return (levels[codes] * scales.repeat(block)[: codes.size]).reshape(rows, width)
+        return np.reshape(levels[codes] * scales.repeat(block)[: codes.size], (rows, width))
 
     matrix = add_lazy(op.graph, "decoded", (rows, width), decode)
     return op.MatMul(operand(node), op.Transpose(matrix, perm=[1, 0]))

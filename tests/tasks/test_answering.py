@@ -84,9 +84,8 @@ def test_there_may_be_no_answer(pointing):
 
 def test_a_long_question_is_cut_and_the_context_is_not(pointing, capsys):
     (answer,) = pointing.answer("was " * 5000, "bad " * 100 + "the good")
-    assert (
-        answer.start == 404 and "1 of 1 texts were truncated to 9 tokens" in capsys.readouterr().err
-    )
+    assert answer.start == 404
+    assert "1 of 1 texts were truncated to 9 tokens" in capsys.readouterr().err
 
 
 def test_bad_input_is_refused(checkpoint, folder, tmp_path):

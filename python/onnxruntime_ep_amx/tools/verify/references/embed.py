@@ -73,12 +73,15 @@ class StaticEmbedding(Library):
         import sentence_transformers as st
 
         self._model: Any = st.SentenceTransformer(str(files.model), device="cpu")
-        self._own = self._model[0].tokenizer
+        module: Any = self._model[0]
+        self._own = module.tokenizer
         self._own.post_processor = None  # Which it never applies.
-        self.tokenizer = transformers.TokenizersBackend(tokenizer_object=self._own)
+        self.tokenizer = transformers.TokenizersBackend(  # type: ignore[no-untyped-call]
+            tokenizer_object=self._own
+        )
         self.max_tokens = (self._own.truncation or {}).get("max_length", self.token_limit)
         self.ids = []
-        self._model[0].embedding.register_forward_pre_hook(self._record)
+        module.embedding.register_forward_pre_hook(self._record)
 
     def take_texts_as_they_are(self) -> None:
         self._model.default_prompt_name = None
