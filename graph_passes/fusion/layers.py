@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..constants import dims
-from ..operators import LAYER_INPUTS, RECURRENT, add_operator, optional, required
+from ..operators import LAYER_INPUTS, RECURRENT, add_operator, optional, required, update
 from ..rewriting import DOMAIN, either_order, made_by, nodes_of, operand, replace, sole_user
 
 Operands = dict[str, ir.Value | None]
@@ -234,8 +234,9 @@ def _replace(stack: _Stretch, layers: list[_Stretch]) -> None:
         tensors=list(places),
         operands=operands,
         windows=[layer.window for layer in layers],
-        **(stack.settings | stack.operands),
+        **stack.settings,
     )
+    update(node, **stack.operands)
     replace(stack.y, node.outputs[0])
     assert last.graph is not None
     last.graph.remove(stack.nodes, safe=True)

@@ -18,7 +18,8 @@ def recognise_mixers(model: ir.Model) -> None:
         # The weights follow x and the mask, whose place the plan will take.
         names = enumerate(RECURRENT[call.op_type], 2)
         weights = {name: add_vector(graph, name, operand(call, index)) for index, name in names}
-        arguments = {name: attribute.value for name, attribute in call.attributes.items()} | weights
+        arguments = {name: attribute.value for name, attribute in call.attributes.items()}
+        arguments.update(weights)
         mixer = add_operator(call, call.op_type, PADDED, x=operand(call), **arguments)
         replace(call.outputs[0], mixer.outputs[0])
         graph.remove(call, safe=True)
