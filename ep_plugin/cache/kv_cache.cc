@@ -177,12 +177,13 @@ void KvCache::read_starts(std::span<RowStart> rows, Pins& pins, PagePlan& pages)
   std::map<std::pair<int32_t, size_t>, int32_t> parents;
   for (RowStart& row : rows) {
     const size_t first_entry = table.size();
-    StatePool::Found found{row.reusable};
+    const PageTree::Ids ids = row.ids.first(row.reusable);
+    StatePool::Found found{ids.size()};
     if (is_recurrent()) {
-      row.paged = tree().find(row.ids.first(row.reusable));
-      found = states_.read(row.ids.first(row.paged), pins.states);
+      row.paged = tree().find(ids);
+      found = states_.read(ids.first(row.paged), pins.states);
     }
-    row.cached = tree().read(row.ids.first(found.tokens), pins.pages, table);
+    row.cached = tree().read(ids, found.tokens, pins.pages, table);
     row.paged = std::max(row.paged, row.cached);
     if (row.cached == 0) continue;
     const auto [known, is_new] =

@@ -29,14 +29,15 @@ PageTree::Match PageTree::closest_child(const Page& parent, Ids ids) {
   return best;
 }
 
-// Calls visit(page, slots) along the longest start of `ids` that is ready, and returns its length.
+// Calls visit(page, slots) along the longest start of `ids` that is ready, up to `most` of them,
+// and returns its length.
 template <class Visit>
-size_t PageTree::walk(Ids ids, const Visit& visit) const {
+size_t PageTree::walk(Ids ids, size_t most, const Visit& visit) const {
   size_t found = 0;
-  for (const Page* parent = &root_; found < ids.size() && slot_of(found) == 0;) {
+  for (const Page* parent = &root_; found < most && slot_of(found) == 0;) {
     const auto [page, matching] = closest_child(*parent, ids_of_page(ids, found));
     if (page == nullptr || page->ready == 0) break;
-    const size_t slots = std::min(matching, page->ready);
+    const size_t slots = std::min({matching, page->ready, most - found});
     visit(*page, slots);
     found += slots;
     parent = page;
@@ -45,11 +46,11 @@ size_t PageTree::walk(Ids ids, const Visit& visit) const {
 }
 
 size_t PageTree::find(Ids ids) const {
-  return walk(ids, [](Page&, size_t) {});
+  return walk(ids, ids.size(), [](Page&, size_t) {});
 }
 
-size_t PageTree::read(Ids ids, Pins& pins, std::vector<int32_t>& block_table) {
-  return walk(ids, [&](Page& page, size_t slots) {
+size_t PageTree::read(Ids ids, size_t most, Pins& pins, std::vector<int32_t>& block_table) {
+  return walk(ids, most, [&](Page& page, size_t slots) {
     pin(page, slots, pins);
     // Sharing a few first tokens with a page does not show that the rest of it comes back.
     if (slots >= std::min(page.size, kLeastRepeated)) protect(page);

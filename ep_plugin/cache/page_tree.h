@@ -53,8 +53,9 @@ class PageTree {
 
   // How many of the first ids could be read.
   size_t find(Ids ids) const;
-  // The same, and pins their pages and appends them to the block table.
-  size_t read(Ids ids, Pins& pins, std::vector<int32_t>& block_table);
+  // The same, up to `most`, and pins their pages and appends them to the block table. Fewer ids
+  // would not do for that: they may lead to a copy of a page that another run is still writing.
+  size_t read(Ids ids, size_t most, Pins& pins, std::vector<int32_t>& block_table);
   // Plans the writes for those of the ids that are not here yet. Returns how many found no room.
   size_t write(const Row& row, Pins& pins, PagePlan& plan);
   // Others may read a run's writes only from now on, and only if every layer has made them.
@@ -95,7 +96,7 @@ class PageTree {
 
   static Match closest_child(const Page& parent, Ids ids);
   template <class Visit>
-  size_t walk(Ids ids, const Visit& visit) const;
+  size_t walk(Ids ids, size_t most, const Visit& visit) const;
 
   Page* add_page(Page& parent, bool is_protected);
   static void resize(Page& page, size_t size);
