@@ -44,8 +44,7 @@ def vocabulary_format(weights: str) -> str:
 
 def layer_starts(graph: ir.Graph) -> list[ir.Node]:
     """One node of each layer. Where attention is not fused, that is the MLP."""
-    projections = {operand(node).producer() for node in nodes_of(graph, *RECURRENT, domain=DOMAIN)}
-    mixers = [node for node in graph if node.op_type == "QkvProjection" or node in projections]
+    mixers = [node for node in graph if node.op_type == "QkvProjection" or _feeds_a_mixer(node)]
     return max(mixers, nodes_of(graph, "Mlp", domain=DOMAIN), key=len)
 
 
@@ -57,12 +56,19 @@ def pack_weights(model: ir.Model, weights: str) -> None:
     for node in nodes_of(model.graph, *PACKED_INPUTS, domain=DOMAIN):
         layer = starts.index(node) if node in starts else layer
         stored = wider.get(layer, weights)
+        # Most of a recurrent model's error in int8 comes from what its early mixers are fed.
+        if weights == "int8" and 4 * layer < len(starts) and _feeds_a_mixer(node):
+            stored = "bf16"
         gated = _gated_input(node)
         for index in PACKED_INPUTS[node.op_type]:
             if (matrix := operand(node, index)) not in packed:
                 kind = vocabulary_format(weights) if matrix is vocabulary else stored
                 packed[matrix] = _packed(model.graph, node, index, kind, index == gated)
             node.replace_input_with(index, packed[matrix])
+
+
+def _feeds_a_mixer(node: ir.Node) -> bool:
+    return any(user.op_type in RECURRENT for user in node.successors())
 
 
 def _vocabulary_matrix(graph: ir.Graph) -> ir.Value | None:
