@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnxruntime_ep_amx as amx
 
-PASSAGES_READ = 3
+PASSAGES_RERANKED = 10
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path, help="Its .txt and .md files are read, as UTF-8.")
@@ -33,13 +33,16 @@ passages = [
     for file, chunks in zip(texts, embedder.encode_chunks(texts.values()), strict=True)
     for chunk in chunks
 ]
-nearest = heapq.nlargest(PASSAGES_READ, passages, key=lambda it: float(it[1].vector @ query))
+nearest = heapq.nlargest(PASSAGES_RERANKED, passages, key=lambda it: float(it[1].vector @ query))
 
-answerer = amx.QuestionAnswerer("distilbert/distilbert-base-cased-distilled-squad")
+# The answerer finds a span even in a passage that has no answer, so it gets only the best one.
 contexts = [texts[file][chunk.start : chunk.end] for file, chunk in nearest]
-answers = answerer.answer(arguments.question, contexts)
-answer, (file, chunk) = max(zip(answers, nearest, strict=True), key=lambda it: it[0].score)
+reranker = amx.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
+best = int(reranker.score(arguments.question, contexts).argmax())
+answerer = amx.QuestionAnswerer("distilbert/distilbert-base-cased-distilled-squad")
+(answer,) = answerer.answer(arguments.question, [contexts[best]])
 
+file, chunk = nearest[best]
 line = texts[file].count("\n", 0, chunk.start + answer.start)
 quote = texts[file].split("\n")[line].strip()
 print(f"{answer.text!r}, with a score of {answer.score:.2f}\n{file}:{line + 1}: {quote!r}")

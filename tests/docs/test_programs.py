@@ -90,6 +90,21 @@ def test_tickets(run):
     ]
 
 
+def test_search(run):
+    Path("notes/old").mkdir(parents=True)
+    Path("notes/cats.txt").write_text("Cats purr when they are content.")
+    Path("notes/old/science.MD").write_text("# Elements\n\nRadium was discovered by Marie Curie.\n")
+    answer, quote = run("search", "notes", "Who discovered radium?").splitlines()
+    assert answer.startswith("'Marie Curie'")
+    assert quote == "notes/old/science.MD:3: 'Radium was discovered by Marie Curie.'"
+
+
+def test_redact(run):
+    Path("letter.txt").write_bytes(b"Marie Curie left Warsaw.\r\nShe never came back.\r\n")
+    run("redact", "letter.txt", "out.txt")
+    assert Path("out.txt").read_bytes() == b"[PER] left [LOC].\r\nShe never came back.\r\n"
+
+
 def python(page):
     exec("\n".join(code for kind, code in snippets(page) if kind == "python"), {})
 
