@@ -114,6 +114,10 @@ class Export(TaskExport):
             self.record(embedding_output=output.name)
             return
         raise_opset(model)
+        # The builder names its constants alike in every module, and may have made this graph too.
+        for value in list(model.graph.initializers.values()):
+            if str(value.name).startswith("const_") and not value.is_graph_input():
+                value.name = f"original.{value.name}"
         builder = GraphBuilder(model.graph)
         builder.push_module("readout")  # Keeps its names apart from the graph's.
         states = builder.op.Cast(output, to=ir.DataType.FLOAT)
