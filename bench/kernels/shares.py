@@ -32,7 +32,7 @@ ATTENTION = "Attention"
 PARTS = {
     "Epilogues: scales, residual, activation, head norms, rotary embedding": "10EpilogueOf",
     ATTENTION: r"^(?!.*GroupRun).*([Aa]ttention|RelativeScores|ChannelBalance|PageWriter|_slots)",
-    "Norms and encoding the activations": r"prepare_rows|\dencode|1[36]encode|hadamard|3dot|norm_row",
+    "Norms and encoding the activations": r"prepare_rows|\dencode|hadamard|3dot|norm_row",
     GEMM: r"^(?!.*GemmOf).*(multiply|stream_|5stage|expand_int4)",
     "Handing out tasks, and waiting for the other threads": r"GemmWorker|GemmOf|Crew|Leader",
     "ONNX Runtime and all else": "",

@@ -71,7 +71,7 @@ def test_a_file_of_version_1_is_read_whole(isa):
     whole_l2 = subprocess.check_output(["getconf", "LEVEL2_CACHE_SIZE"], text=True).strip()
     assert machine.endswith(f", L2 {whole_l2}") or whole_l2 in ("0", "undefined")
     text = "\n".join([signature, machine, *entries, ""])
-    _native.tuning_path().parent.mkdir(parents=True)
+    _native.tuning_path().parent.mkdir(parents=True, exist_ok=True)
     _native.tuning_path().write_text(text)
     assert _native.notices() == [] and _native.updated_tuning([]) == text
     np.testing.assert_array_equal(logits(folder), untuned)

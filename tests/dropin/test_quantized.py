@@ -190,8 +190,8 @@ def test_a_factor_after_a_product_goes_into_its_scales(tmp_path):
             return super().forward(x) * factors
 
     torch.manual_seed(0)
-    factors = torch.randn(45)
-    original = save_graph(tmp_path / "float", "bert", Scaled(72, 45), num_hidden_layers=1)
+    factors = torch.randn(301)  # Too many for a Head, which keeps floats.
+    original = save_graph(tmp_path / "float", "bert", Scaled(72, 301), num_hidden_layers=1)
     path = written(dynamic(), "MatMulInteger", original, tmp_path)
     codes, scale = stored_integers(path)[-1]
     assert set(map(tuple, (codes * (scale * factors.numpy())).T)) < packed_rows(path)

@@ -64,7 +64,7 @@ def computed_histories(tokens, positions, plan, cached=()):
         if parent >= -1:
             before = histories[parent] if parent >= 0 else ()
         else:  # A cached start, whose length is in the list that follows the plan's header.
-            before = cached[: plan[7 + 2 * (-2 - parent)]]
+            before = cached[: plan[8 + 3 * (-2 - parent)]]
         histories.append((*before, tuple(token)))
     return histories
 

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxruntime_ep_amx as amx
+from tests.support.checkpoints import edit_config
 from tests.support.pages import snippets
-from tests.support.retrievers import TEXTS
+from tests.support.retrievers import SETTINGS, TEXTS
 
 FILLED = [text for text in TEXTS if text]
 
@@ -61,6 +62,8 @@ def test_a_job_writes_every_number(cli, table, routed, colbert, output):
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
 def test_a_job_writes_a_sparse_vector_that_is_empty(cli, routed, output):
+    routed = shutil.copytree(routed, "unprompted")
+    edit_config(Path(routed), SETTINGS, prompts={"query": ""})
     Path("in.txt").write_text("good\n\u200b\n")  # The tokenizer drops a space of no width.
     cli("embed", routed, "--input", "in.txt", "-o", output, "--prompt-name", "query")
     assert [len(cell) for cell in column(output, "values")] == [1, 0]

@@ -143,6 +143,7 @@ def test_a_head_is_fused_only_if_it_is_splades(change, is_fused, masked, in_fp32
     ir.external_data.load_to_model(model)
     ids = np.arange(7, 46).reshape(3, 13)
     feeds = {"input_ids": ids, "attention_mask": np.int64(np.arange(13) < [[13], [2], [7]])}
+    feeds["token_type_ids"] = ids % 2
     (expected,) = ort.InferenceSession(ir.to_proto(model).SerializeToString()).run(None, feeds)
     assert fuse_unpacked(model, max_length=64).fused["SparseHead"] == is_fused
     assert relative_error(interpret(model, feeds)[0], expected) < FP32_TOLERANCE

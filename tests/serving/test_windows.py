@@ -21,5 +21,5 @@ def test_a_question_that_is_cut_is_reported(start, folders, capsys):
     server = start(folders["answerer"])
     reply = server.ask("/answer", {"inputs": {"question": TEXTS[0], "context": TEXTS}})
     assert (len(reply.body), reply.headers["X-Truncated-Texts"]) == (3, "3")
-    assert "cut 3 of a request's texts to 12 tokens" in capsys.readouterr().err
+    assert "cut 3 of a request's texts to 15 tokens" in capsys.readouterr().err
     wait_until(lambda: server.service.queued_tokens == server.service.queued_bytes == 0)

@@ -162,6 +162,9 @@ def plant_post_norm_outliers(encoder):
             module.weight[[1, 7]] *= 16
         elif re.search(r"(query|key|value|intermediate.dense|([qkv]|up|gate)_proj|fc1)$", name):
             module.weight[:, [1, 7]] /= 16
+        elif name == "embeddings_project":  # ELECTRA's residual stream starts after it.
+            module.weight[:, [1, 7]] /= 16
+            module.weight[[1, 7]] *= 16
         if re.search(r"(query|key|[qk]_proj)$", name):
             factor = OUTLIER if re.search("query|q_proj", name) else 1 / OUTLIER
             _scale_head_channels(module, size, [0, size // 2], factor)

@@ -142,7 +142,7 @@ class Fp32Attention {
     auto* keys = reinterpret_cast<float*>(page + PageLayout::kKeys);
     float* values = keys + layout_.channels() * kSide;
     std::fill(reinterpret_cast<float*>(page), keys, 1.0F);
-    const float* rows[kPageTokens];
+    const float* rows[kPageTokens] = {};
     const auto find_rows = [&](bool is_value) {
       head_.for_each_row(tokens, is_value, [&](size_t index, HeadRow row) {
         rows[index - tokens.begin] = row.floats();

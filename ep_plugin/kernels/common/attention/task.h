@@ -15,7 +15,6 @@ namespace amx::AMX_BACKEND {
 
 // The queries come in the order of their tokens.
 template <AttentionEngine Engine>
-// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): each member is made from those above it
 class AttentionTask {
   static constexpr size_t kMr = Engine::kMr;
   static_assert(kMr % 2 == 0);
