@@ -68,7 +68,7 @@ def pack_weights(model: ir.Model, weights: str) -> None:
 
 
 def _feeds_a_mixer(node: ir.Node) -> bool:
-    return any(user.op_type in RECURRENT for user in node.successors())
+    return any(use.idx == 0 and use.node.op_type in RECURRENT for use in node.outputs[0].uses())
 
 
 def _vocabulary_matrix(graph: ir.Graph) -> ir.Value | None:
