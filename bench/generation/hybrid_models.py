@@ -99,7 +99,8 @@ def convert_to_openvino(folder: Path, checkpoint: Path) -> None:
             self.model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
 
         def forward(self, input_ids: torch.Tensor) -> Any:
-            return self.model(input_ids, use_cache=False, logits_to_keep=1).logits[:, 0]
+            mask = torch.ones_like(input_ids)  # Without it, the trace looks for packed rows.
+            return self.model(input_ids, mask, use_cache=False, logits_to_keep=1).logits[:, 0]
 
     example = {"input_ids": torch.arange(2, 9)[None]}
     with torch.no_grad():

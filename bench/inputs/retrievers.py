@@ -45,7 +45,8 @@ def write_peer_folder(folder: Path, checkpoint: Path, name: str) -> None:
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         traced, network = Path(scratch, "traced.onnx"), _network(checkpoint, name)
-        torch_models.trace(traced, network, "logits")
+        # fastembed adds ColBERT's marker to the ids and the mask alone.
+        torch_models.trace(traced, network, "logits", token_types=name == SPARSE)
         peer_files.optimize_traced(folder, traced, network.config)
     AutoTokenizer.from_pretrained(checkpoint).save_pretrained(folder)
     shutil.copyfile(checkpoint / "config.json", folder / "config.json")

@@ -179,10 +179,10 @@ def write_traced_graph(graph: Path, checkpoint: Path) -> Any:
     return model.config
 
 
-def trace(graph: Path, model: Any, output: str) -> None:
+def trace(graph: Path, model: Any, output: str, token_types: bool = True) -> None:
     ids, mask = example_inputs()
     inputs = {"input_ids": ids, "attention_mask": mask}
-    if hasattr(model.config, "type_vocab_size"):
+    if token_types and hasattr(model.config, "type_vocab_size"):
         inputs["token_type_ids"] = torch.zeros_like(ids)
     torch.onnx.export(
         _TokenStates(model, list(inputs), output),

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import onnxruntime as ort
 import torch
+from huggingface_hub import hf_hub_download
 
 from bench.integration.libraries import MINILM
 
@@ -52,6 +53,8 @@ _DEBERTA_V3_BASE = {
 def export_published(folder: Path, name: str) -> None:
     kinds = transformers.AutoModel, transformers.AutoTokenizer, transformers.AutoImageProcessor
     _export_towers(folder, *(kind.from_pretrained(name) for kind in kinds))
+    # fastembed needs it, and transformers 4 has no fast tokenizer for SigLIP to save one.
+    hf_hub_download(name, "tokenizer.json", local_dir=folder / "text")
 
 
 def export_random(
