@@ -69,6 +69,14 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 def remove_unused(model: ir.Model) -> None:
+    # The pass leaves the branches of a dead If attached, and so keeps all that they read.
+    graph = model.graph
+    if inner := [node for node in graph.all_nodes() if node.graph is not graph]:
+        live = ancestors(graph.outputs)
+        for node in inner:
+            if live.isdisjoint(node.outputs):
+                for index in range(len(node.inputs)):
+                    node.replace_input_with(index, None)
     RemoveUnusedNodesPass()(model)
 
 

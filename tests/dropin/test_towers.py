@@ -77,7 +77,10 @@ def test_a_library_gets_its_results_from_fused_towers(name, pytestconfig):
     expected, actual = pickle.loads(Path("results.pickle").read_bytes())[name]
     assert_close(actual, expected)
     graph = min(Path(name).rglob("*.onnx"), key=lambda path: len(path.parts))
-    stacks = [node for node in fused_nodes(graph) if node.op_type == "Layers"]
+    nodes = fused_nodes(graph)
+    stacks = [node for node in nodes if node.op_type == "Layers"]
+    # Of the original attentions, only that of SigLIP's pooling is left.
+    assert sum(node.op_type == "Softmax" for node in nodes) == (name in ("siglip", "siglip/vision"))
     assert [len(node.attributes["windows"].value) for node in stacks] == [2] * TOWERS[name]
     assert not Path("warnings.txt").read_text()
 
