@@ -130,8 +130,8 @@ std::vector<TokenGroup> group_tokens(const Plan& plan, std::span<const int64_t> 
   for (size_t i = 0; i < query_rows.size(); ++i) grouping.add_query(query_rows[i], i);
   std::vector<TokenGroup> groups = std::move(grouping.groups);
   std::erase_if(groups, [](const TokenGroup& group) { return group.tokens.empty(); });
-  std::ranges::stable_sort(groups, std::greater(),
-                           [](const TokenGroup& group) { return group.tokens.size(); });
+  std::ranges::sort(groups, std::greater(),
+                    [](const TokenGroup& group) { return group.tokens.size(); });
   return groups;
 }
 
