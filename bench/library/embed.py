@@ -25,7 +25,7 @@ from bench.harness.timing import Timing, interleave, timed
 from bench.inputs.models import ENCODERS, Models
 from bench.inputs.workloads import read_questions
 from bench.peers.engines import Output
-from bench.peers.race import TOLERANCE, relative_error
+from bench.peers.race import errors_against
 from onnxruntime_ep_amx.messages import log
 
 Embed = Callable[[list[str], int], Output]  # Texts and a batch size.
@@ -91,13 +91,7 @@ def _check(
 ) -> dict[str, float]:
     """Each library's relative error against sentence-transformers. This also warms them up."""
     vectors = {name: x.call(_embed, batch_size, texts) for name, x in libraries.items()}
-    errors = {}
-    for name in libraries:
-        error = relative_error(vectors[name], vectors[REFERENCE])
-        if error is None or error > TOLERANCE["bf16" if name == OURS else "fp32"]:
-            raise SystemExit(f"{name} disagrees with {REFERENCE}: its relative error is {error}.")
-        errors[name] = error
-    return errors
+    return errors_against(REFERENCE, vectors, OURS)
 
 
 def _best_batch_size(library: PausedProcess, texts: list[str], sizes: list[int]) -> int:

@@ -23,7 +23,7 @@ from bench.harness.timing import interleave
 from bench.inputs.image_models import IMAGE_MODELS, ImageModels
 from bench.inputs.workloads import list_photos
 from bench.peers.engines import Output
-from bench.peers.race import TOLERANCE, relative_error
+from bench.peers.race import errors_against
 from onnxruntime_ep_amx.messages import log
 
 Run = Callable[[list[Path]], Output]  # Logits, or vectors.
@@ -49,10 +49,9 @@ def compare(models: ImageModels, photos: list[Path], count: int, rounds: int) ->
         contenders = {process.title: partial(turn, process) for process in (ours, peer)}
         timings = interleave(contenders, lambda: list(islice(supply, count)), rounds=rounds)
 
-    actual, expected = (np.concatenate(outputs[name]) for name in (OURS, PEER))
-    error = relative_error(actual, expected)
-    if error is None or error > TOLERANCE["bf16"]:
-        raise SystemExit(f"We disagree with {PEER}: the relative error is {error}.")
+    results = {name: np.concatenate(parts) for name, parts in outputs.items()}
+    error = errors_against(PEER, results, OURS)[OURS]
+    actual, expected = results[OURS], results[PEER]
     same = (actual.argmax(1) == expected.argmax(1)).sum()
     return [
         models.name,

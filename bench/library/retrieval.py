@@ -22,7 +22,7 @@ from bench.harness.timing import interleave, timed
 from bench.inputs.retrievers import MULTI_VECTOR, SOURCES, SPARSE, Retriever
 from bench.inputs.workloads import read_paragraphs, read_questions
 from bench.peers.engines import Output
-from bench.peers.race import TOLERANCE, relative_error
+from bench.peers.race import errors_against
 
 Embed = Callable[[list[str], int], Any]  # Texts, longest first, and a batch size.
 
@@ -79,13 +79,7 @@ def _race(
 def _check(libraries: Mapping[str, PausedProcess], texts: list[str]) -> dict[str, float]:
     """Each library's relative error against fastembed. This also warms them up."""
     numbers = {name: library.call(_numbers, texts) for name, library in libraries.items()}
-    errors = {}
-    for name in libraries:
-        error = relative_error(numbers[name], numbers[FASTEMBED])
-        if error is None or error > TOLERANCE["bf16" if name == OURS else "fp32"]:
-            raise SystemExit(f"{name} disagrees with {FASTEMBED}: its relative error is {error}.")
-        errors[name] = error
-    return errors
+    return errors_against(FASTEMBED, numbers, OURS)
 
 
 # These run in the child processes.

@@ -130,6 +130,17 @@ def _check(
     return right, wrong
 
 
+def errors_against(reference: str, outputs: Mapping[str, Output], ours: str) -> dict[str, float]:
+    """Each library's. The run ends unless we agree as bf16 does, and the others as fp32 does."""
+    errors = {}
+    for name, output in outputs.items():
+        error = relative_error(output, outputs[reference])
+        if error is None or error > TOLERANCE["bf16" if name == ours else "fp32"]:
+            raise SystemExit(f"{name} disagrees with {reference}: its relative error is {error}.")
+        errors[name] = error
+    return errors
+
+
 def relative_error(output: Output, expected: Output) -> float | None:
     """None if the output is not finite."""
     error = float(np.linalg.norm(output - expected) / np.linalg.norm(expected))
