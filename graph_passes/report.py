@@ -10,7 +10,7 @@ from .constants import reader
 from .inputs import is_lookup
 from .operators import RECURRENT, optional, required
 from .rewriting import DOMAIN, ancestors, made_by, nodes_of, operand
-from .weight_packing import wider_layers
+from .weight_packing import wider_layers, wider_mixers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,13 @@ class Report:
     pooled_last_layer: bool
 
     def __str__(self) -> str:
-        exception = ""
+        exceptions = []
         if wider := wider_layers(self.weights, self.layers):
             noun = "layers" if len(wider) > 1 else "layer"
-            exception = f" ({noun} {', '.join(map(str, wider))} as {wider[self.layers - 1]})"
+            exceptions.append(f"{noun} {', '.join(map(str, wider))} as {wider[self.layers - 1]}")
+        if self.fused.keys() & RECURRENT and (early := wider_mixers(self.weights, self.layers)):
+            exceptions.append(f"the mixers' inputs before layer {early} as bf16")
+        exception = f" ({'; '.join(exceptions)})" if exceptions else ""
         lines = [
             f"Fused {self.nodes_before:,} nodes into {_listed(self.fused)}.",
             f"Weights are packed as {self.weights}{exception}, and padding is removed.",

@@ -1,5 +1,7 @@
 """Matrices become blobs in the kernels' layout, each packed only when it is written."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -37,6 +39,14 @@ def wider_layers(weights: str, layers: int) -> dict[int, str]:
     return {}
 
 
+def wider_mixers(weights: str, layers: int) -> int:
+    """How many of the first layers feed a recurrent mixer in bf16: in int8, a quarter.
+
+    Most of such a model's error comes from there.
+    """
+    return math.ceil(layers / 4) if weights == "int8" else 0
+
+
 def vocabulary_format(weights: str) -> str:
     """The format of a language model's head, which every decoded token reads whole."""
     return "bf16" if weights == "bf16" else "int8"
@@ -56,8 +66,7 @@ def pack_weights(model: ir.Model, weights: str) -> None:
     for node in nodes_of(model.graph, *PACKED_INPUTS, domain=DOMAIN):
         layer = starts.index(node) if node in starts else layer
         stored = wider.get(layer, weights)
-        # Most of a recurrent model's error in int8 comes from what its early mixers are fed.
-        if weights == "int8" and 4 * layer < len(starts) and _feeds_a_mixer(node):
+        if layer < wider_mixers(weights, len(starts)) and _feeds_a_mixer(node):
             stored = "bf16"
         gated = _gated_input(node)
         for index in PACKED_INPUTS[node.op_type]:

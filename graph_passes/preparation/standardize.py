@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ..building import Before
-from ..rewriting import DOMAIN, NotFusable, replace
+from ..rewriting import DOMAIN, NotFusable, remove_unused, replace
 
 NARROW_FLOATS = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 OLDEST_OPSET = 11
@@ -22,15 +22,13 @@ def standardize(model: ir.Model) -> None:
             raise NotFusable("it is fused already")
         for value in node.outputs:
             value.shape = None  # What a graph declares may be stale. `shapes` finds the truth.
-    ir.passes.Sequential(
-        common.RemoveInitializersFromInputsPass(),
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        common.LiftSubgraphInitializersToMainGraphPass(),
-        common.IdentityEliminationPass(),
-        common.RemoveUnusedNodesPass(),
-        common.TopologicalSortPass(),
-        common.ClearMetadataAndDocStringPass(),
-    )(model)
+    common.RemoveInitializersFromInputsPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.LiftSubgraphInitializersToMainGraphPass()(model)
+    common.IdentityEliminationPass()(model)
+    remove_unused(model)
+    common.TopologicalSortPass()(model)
+    common.ClearMetadataAndDocStringPass()(model)
     _widen(model.graph)
     common.NameFixPass()(model)
     merge_duplicates(model)

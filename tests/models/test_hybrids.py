@@ -90,6 +90,11 @@ def test_int8_is_as_close_as_in_a_family_with_attention_alone(hybrid, exported, 
     assert 0 < error(hybrid) < 2 * error(checkpoint(head="causal", num_hidden_layers=4))
 
 
+def test_the_report_names_what_int8_leaves_in_bf16(hybrid, exported):
+    report = fuse(load_model(exported(hybrid, LABELS, fuse=False) / "model.onnx"), weights="int8")
+    assert "int8 (the mixers' inputs before layer 1 as bf16)" in str(report)
+
+
 def test_all_layers_become_one_node(hybrid, exported):
     model = load_model(exported(hybrid, LABELS, fuse=False) / "model.onnx")
     report = fuse(model)
