@@ -101,6 +101,13 @@ def test_a_lone_example_is_learnt_and_never_held_out(checkpoint, tmp_path, caplo
     assert classifier.held_out_accuracy is None
 
 
+@pytest.mark.parametrize("slip", ["CAFÉ X", "café  x.", "cafe\u0301 x", "\uff43afé x"])
+def test_a_slip_in_a_label_makes_no_class(slip):
+    examples = Examples(TEXTS[:6], [slip, "café x", "café x", "c", "c++", "c#"])
+    assert examples.labels == ["c", "c#", "c++", "café x"]
+    assert examples.targets.tolist() == [3, 3, 3, 0, 2, 1]
+
+
 def test_the_command_needs_no_torch_and_its_folder_serves_everywhere(cli, checkpoint):
     write_csv([*zip(TEXTS, (f" {it}" for it in LABELS), strict=True), ("bad", ""), ("", "up")])
     program = (

@@ -49,7 +49,7 @@ def test_a_folder_with_a_damaged_image(cli, vit, classifier):
 
 
 def test_a_table_names_the_files(cli, dinov2, embedder):
-    Path("in.csv").write_text(f"id,file\na,{GOOD[2]}\nb,gone.jpg\nc,\nd,{GOOD[0]}\n")
+    Path("in.csv").write_text(f"id,file\na,{GOOD[2]}\nb,gone.jpg\nc,\nd, {GOOD[0]} \n")
     said = cli("embed", dinov2, "--input", "in.csv", "--column", "file", "-o", "out.parquet").err
     a, b, c, d = pq.read_table("out.parquet").to_pylist()
     assert [a["embedding"], d["embedding"]] == embedder.encode(GOOD[::-2]).tolist()

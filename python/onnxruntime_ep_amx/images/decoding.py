@@ -62,7 +62,10 @@ def _opened(source: object, cleanup: ExitStack) -> Image.Image:
         return cleanup.enter_context(Image.open(io.BytesIO(source), formats=_FORMATS))
     if not isinstance(source, str | os.PathLike):
         raise BadImage(f"is a {type(source).__name__}: give a path, bytes or a Pillow image")
-    if not (path := Path(source).expanduser()).is_file():  # Opening a pipe could wait for ever.
+    path = Path(source).expanduser()
+    if not path.exists():  # A table may have spaces after its commas.
+        path = Path(os.fspath(source).strip()).expanduser()
+    if not path.is_file():  # Opening a pipe could wait for ever.
         is_address = "://" in str(source)
         raise BadImage("is an address, and only files are read" if is_address else "is no file")
     return cleanup.enter_context(Image.open(path, formats=_FORMATS))

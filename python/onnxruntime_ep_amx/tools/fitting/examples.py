@@ -1,5 +1,6 @@
 """Labelled texts, from a caller or from a file, and which of them to hold out."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
@@ -27,7 +28,7 @@ class Examples:
     def __init__(self, texts: Sequence[Text], labels: Sequence[Any]) -> None:
         if len(texts) != len(labels):
             raise AmxError(f"There are {len(texts):,} texts, and {len(labels):,} labels")
-        names = [_name(label, f"Text {index}") for index, label in enumerate(labels)]
+        names = _spelt_alike([_name(label, f"Text {index}") for index, label in enumerate(labels)])
         if "" in names:
             raise AmxError(f"Text {names.index('')} has no label")
         self.texts, self.labels = texts, sorted(set(names))
@@ -44,9 +45,6 @@ class Examples:
 
         if lone := [name for name, count in Counter(names).items() if count == 1]:
             log.warning(f"Labels with one example, which cannot be tested: {_some(lone)}")
-        spellings = Counter(map(plain_name, self.labels))
-        if alike := [name for name in self.labels if spellings[plain_name(name)] > 1]:
-            log.warning(f"Labels that differ only in case or spaces are kept apart: {_some(alike)}")
 
     def folds(self) -> Iterator[NDArray[np.bool_]]:
         """Which examples to hold out, a share of each label's at a time, until enough have been.
@@ -97,6 +95,18 @@ def _name(label: Any, whose: str) -> str:
         return ""
     is_whole = isinstance(label, Real) and not isinstance(label, bool) and label % 1 == 0
     return valid_unicode(as_text(int(label) if is_whole else label) or "").strip()
+
+
+def _spelt_alike(names: Sequence[str]) -> list[str]:
+    """Each in its commonest spelling, or a slip in typing would be a class of its own."""
+    commonest: dict[str, str] = {}
+    spelling = {}
+    for name, _ in Counter(names).most_common():
+        plain = plain_name(unicodedata.normalize("NFKC", name)).removesuffix(".")
+        spelling[name] = commonest.setdefault(plain or name, name)
+    if others := [name for name, common in spelling.items() if name != common]:
+        log.warning(f"Read as other spellings of a label: {_some(others)}")
+    return [spelling[name] for name in names]
 
 
 def _some(names: Sequence[str]) -> str:
