@@ -139,9 +139,9 @@ def write_checkpoint(folder: Path, settings: Mapping[str, Any], generates: bool 
 def write_tokenizer(folder: Path, config: Any) -> None:
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token=f"w{config.pad_token_id}"
-    ).save_pretrained(folder)
+    # With no end token, Qwen's tokenizer class would add one past the vocabulary.
+    ends = dict.fromkeys(("pad_token", "eos_token"), f"w{config.pad_token_id}")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **ends).save_pretrained(folder)
 
 
 def write_graph(folder: Path, checkpoint: Path, opset: int) -> None:
