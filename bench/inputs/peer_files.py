@@ -24,7 +24,8 @@ def optimize_traced(folder: Path, traced: Path, config: Any) -> None:
     model = optimize_model(str(traced), "bert", config.num_attention_heads, config.hidden_size)
     fused = {name: n for name, n in model.get_fused_operator_statistics().items() if n}
     log.info(f"ONNX Runtime's optimizer fused {fused}")
-    model.save_model_to_file(str(folder / "model.onnx"))
+    size = sum(len(tensor.raw_data) for tensor in model.model.graph.initializer)
+    model.save_model_to_file(str(folder / "model.onnx"), use_external_data_format=size >= 2**31)
 
 
 def quantize_dynamic(folder: Path, graph: Path, operators: list[str], seven_bits: bool) -> None:

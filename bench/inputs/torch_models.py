@@ -187,7 +187,7 @@ def trace(graph: Path, model: Any, output: str, token_types: bool = True) -> Non
     torch.onnx.export(
         _TokenStates(model, list(inputs), output),
         tuple(inputs.values()),
-        graph,
+        str(graph),  # Given a Path, it cannot write past 2 GiB.
         input_names=list(inputs),
         output_names=[output],
         dynamic_axes={name: {0: "batch", 1: "tokens"} for name in inputs},
