@@ -1,6 +1,7 @@
 // The kernels' interface. docs/operators.md says what each job computes. Callers check the shapes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -62,6 +63,11 @@ struct RelativePositions {
   Matrix<const float> bias;          // [buckets, heads]; each of these three may be empty
   Matrix<const float> keys;          // [buckets, heads * size], which the queries meet
   Matrix<const float> queries;       // the same, which the keys meet; never with cached keys
+
+  bool is_disentangled() const { return keys.data != nullptr || queries.data != nullptr; }
+  int32_t farthest() const { return static_cast<int32_t>(buckets.size() / 2); }
+  int32_t clamp(int32_t distance) const { return std::clamp(distance, -farthest(), farthest()); }
+  size_t bucket(int32_t distance) const { return buckets[farthest() + clamp(distance)]; }
 };
 
 // What padding gets if the mask hides every key from it. That depends on the number with which the

@@ -7,8 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/common/attention/disentangled_scores.h"
 #include "kernels/common/attention/engine.h"
-#include "kernels/common/attention/relative_scores.h"
+#include "kernels/common/attention/relative_bias.h"
 #include "kernels/common/math.h"
 
 namespace amx::AMX_BACKEND {
@@ -48,8 +49,9 @@ class AttentionTask {
     // A single batch meets each page once, so its pages take turns in a room that stays in cache.
     const size_t rooms = queries.size() <= batch_size_ ? std::min(to_stage, kBlockPages) : to_stage;
     rooms_ = {scratch_.take<std::byte>(rooms * engine_.page_bytes()), rooms, engine_.page_bytes()};
-    if (!job_.spec.relative.buckets.empty())
-      relative_.emplace(scratch_, head, queries, reach_, most_);
+    const RelativePositions& relative = job_.spec.relative;
+    if (relative.bias.data != nullptr) bias_.emplace(scratch_, head, queries, reach_);
+    if (relative.is_disentangled()) disentangled_.emplace(scratch_, head, queries, reach_, most_);
   }
 
   // Returns the queries that the engine has declined.
@@ -62,6 +64,10 @@ class AttentionTask {
       const Range batch{0, round_up(count, 2)};
       for (size_t block = round_down(visible_[0].begin, kKeyBlock); block < visible_[count - 1].end;
            block += kKeyBlock) {
+        if (disentangled_) {
+          disentangled_->compute(
+              batch.end, {std::max(block, reach_.begin), std::min(block + kKeyBlock, reach_.end)});
+        }
         for (size_t strip = 0; strip < batch.end; strip += kMr)
           meet(batch.piece(strip, kMr), block);
       }
@@ -72,11 +78,13 @@ class AttentionTask {
 
  private:
   // So many queries meet each block of keys in turn, while that is in the cache.
-  static size_t batch_size([[maybe_unused]] size_t page_bytes) {
+  size_t batch_size([[maybe_unused]] size_t page_bytes) const {
     constexpr size_t kWholeStrips = 96;
     static_assert(kWholeStrips % kMr == 0);
     if constexpr (requires { Engine::kStreamedPageBytes; }) {
-      if (page_bytes <= Engine::kStreamedPageBytes) return kMr;
+      // Disentangled scores waste the more products, the fewer queries they get at once.
+      if (page_bytes <= Engine::kStreamedPageBytes && !job_.spec.relative.is_disentangled())
+        return kMr;
     }
     return kWholeStrips;
   }
@@ -110,7 +118,7 @@ class AttentionTask {
 
   bool take_query(size_t index, Query query, const HeadArray& q) {
     const HeadRow row = q.row(query.row, query.head);
-    if (relative_) relative_->set_query(index, query, row);
+    if (disentangled_) disentangled_->set_query(index, query, row);
     batch_[index] = query;
     return engine_.set_query(index, row);
   }
@@ -127,7 +135,8 @@ class AttentionTask {
       meeting.prefetcher = prefetcher_for(block + kKeyBlock, meeting.page_count());
 
     engine_.multiply_keys(meeting);
-    if (relative_) relative_->add(strip, {first, end}, scores_);
+    if (bias_) bias_->add({batch_ + strip.begin, strip.size()}, {first, end}, scores_);
+    if (disentangled_) disentangled_->add(strip, {first, end}, scores_);
     raise_peaks(strip, {first, first + meeting.keys});
     engine_.exponentiate(meeting, peaks_ + strip.begin, totals_ + strip.begin * kLanes);
     engine_.multiply_values(meeting, results_ + strip.begin * channels_, first_seen < block);
@@ -219,7 +228,8 @@ class AttentionTask {
 
   Scratch scratch_;
   Engine engine_;
-  std::optional<RelativeScores> relative_;
+  std::optional<RelativeBias> bias_;
+  std::optional<DisentangledScores> disentangled_;
   const std::byte** pages_;  // null until it is staged
   Matrix<std::byte> rooms_;
   size_t next_room_ = 0;
