@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <span>
-#include <utility>
 
 #include "kernels/common/attention/engine.h"
 
@@ -135,19 +134,19 @@ class DisentangledScores {
       const float* rows[kPositions];
       for (int32_t i = 0; i < kPositions; ++i)
         rows[i] = positions[relative_.bucket(first + i)] + head_.kv_head * size;
-      Floats sums[2 * kPositions] = {};
+      Floats sums[2 * kPositions];
+      unrolled<2 * kPositions>([&](auto i) { sums[i] = splat(0); });
       for (size_t channel = 0; channel < size; ++channel) {
         const Floats low = load(group + channel * kGroup);
         const Floats high = load(group + channel * kGroup + kLanes);
-#pragma GCC unroll 6
-        for (size_t i = 0; i < kPositions; ++i) {
+        unrolled<kPositions>([&](auto i) {
           const Floats position = splat(rows[i][channel]);
           sums[2 * i] = hn::MulAdd(position, low, sums[2 * i]);
           sums[2 * i + 1] = hn::MulAdd(position, high, sums[2 * i + 1]);
-        }
+        });
       }
-#pragma GCC unroll 12
-      for (const Floats sum : sums) store(sum, std::exchange(out, out + kLanes));
+      unrolled<2 * kPositions>([&](auto i) { store(sums[i], out + i * kLanes); });
+      out += kPositions * kGroup;
     }
   }
 
