@@ -9,6 +9,7 @@
 #include <span>
 
 #include "kernels/common/attention/engine.h"
+#include "kernels/common/panel_product.h"
 
 namespace amx::AMX_BACKEND {
 
@@ -31,7 +32,7 @@ class DisentangledScores {
     }
     const auto [first, last] = std::ranges::minmax(queries, {}, [&](Query q) { return column(q); });
     const Span all = distances({column(first), column(last)}, keys_.span({0, reach.size()}));
-    products_ = scratch.take<float>((all.most - all.least + kPositions) * kGroup);
+    products_ = scratch.take<float>(all.size() * kGroup);
   }
 
   void set_query(size_t index, Query query, HeadRow row) const {
@@ -67,13 +68,29 @@ class DisentangledScores {
  private:
   // The sums of a group with so many positions leave four of 16 registers free.
   static constexpr size_t kGroup = 2 * kLanes;
-  static constexpr int32_t kPositions = 6;
+  static constexpr size_t kPositions = 6;
   static_assert(kPageTokens % kGroup == 0);
 
   // Of columns or of distances, with both ends.
   struct Span {
     int32_t least;
     int32_t most;
+
+    size_t size() const { return most - least + 1; }
+  };
+
+  // One head of a table of positions, with a row for each distance from `least` on.
+  struct PositionRows {
+    const float* operator[](size_t row) const {
+      return table[relative.bucket(least + static_cast<int32_t>(row))] + head * columns;
+    }
+
+    const RelativePositions& relative;
+    Matrix<const float> table;
+    size_t head;
+    int32_t least;
+    size_t rows;
+    size_t columns;
   };
 
   struct Tokens {
@@ -128,26 +145,12 @@ class DisentangledScores {
   }
 
   AMX_KERNEL void multiply(const float* group, Matrix<const float> positions, Span needed) const {
-    const size_t size = head_.size();
-    float* out = products_;
-    for (int32_t first = needed.least; first <= needed.most; first += kPositions) {
-      const float* rows[kPositions];
-      for (int32_t i = 0; i < kPositions; ++i)
-        rows[i] = positions[relative_.bucket(first + i)] + head_.kv_head * size;
-      Floats sums[2 * kPositions];
-      unrolled<2 * kPositions>([&](auto i) { sums[i] = splat(0); });
-      for (size_t channel = 0; channel < size; ++channel) {
-        const Floats low = load(group + channel * kGroup);
-        const Floats high = load(group + channel * kGroup + kLanes);
-        unrolled<kPositions>([&](auto i) {
-          const Floats position = splat(rows[i][channel]);
-          sums[2 * i] = hn::MulAdd(position, low, sums[2 * i]);
-          sums[2 * i + 1] = hn::MulAdd(position, high, sums[2 * i + 1]);
+    multiply_panel<kGroup / kLanes, kPositions>(
+        PositionRows{relative_, positions, head_.kv_head, needed.least, needed.size(),
+                     head_.size()},
+        group, [out = products_](size_t row, size_t lane, Floats sums) {
+          store(sums, out + row * kGroup + lane);
         });
-      }
-      unrolled<2 * kPositions>([&](auto i) { store(sums[i], out + i * kLanes); });
-      out += kPositions * kGroup;
-    }
   }
 
   const HeadPath& head_;

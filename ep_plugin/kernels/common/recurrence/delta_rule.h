@@ -12,35 +12,11 @@
 #include <cmath>
 
 #include "kernels/common/activations.h"
+#include "kernels/common/panel_product.h"
 #include "kernels/common/recurrence/job.h"
 #include "kernels/scratch.h"
 
 namespace amx::AMX_BACKEND {
-
-// Calls finish(row, column, sums) for each vector of a @ b. `b` is kVectors wide, and has no gaps.
-template <size_t kVectors, class Finish>
-inline void multiply_panel(Matrix<const float> a, const float* b, const Finish& finish) {
-  constexpr size_t kMostRows = 4;
-  for (size_t first = 0; first < a.rows; first += kMostRows) {
-    with_constant<kMostRows>(a.rows - first, [&](auto rows) {
-      constexpr size_t kRows = decltype(rows)::value;
-      Floats sums[kRows * kVectors];
-      unrolled<kRows * kVectors>([&](auto i) { sums[i] = splat(0); });
-      for (size_t depth = 0; depth < a.columns; ++depth) {
-        Floats right[kVectors];
-        unrolled<kVectors>([&](auto i) { right[i] = load(b + (depth * kVectors + i) * kLanes); });
-        unrolled<kRows>([&](auto row) {
-          const Floats left = splat(a[first + row][depth]);
-          unrolled<kVectors>([&](auto i) {
-            sums[row * kVectors + i] = hn::MulAdd(left, right[i], sums[row * kVectors + i]);
-          });
-        });
-      }
-      unrolled<kRows * kVectors>(
-          [&](auto i) { finish(first + i / kVectors, i % kVectors * kLanes, sums[i]); });
-    });
-  }
-}
 
 class DeltaRuleHead {
   static constexpr size_t kPanelVectors = HWY_REGISTERS / 8;
